@@ -1,0 +1,1 @@
+"""What every task shares: losses, features, the training loop and the command line."""

@@ -1,0 +1,28 @@
+"""The `priming` command: one group of verbs for each installed task. Nothing here imports torch."""
+
+import sys
+from importlib.metadata import entry_points
+
+import typer
+
+from priming.core.console import console, printable, warn
+from priming.core.errors import UserError
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app.callback(help="Train one-step generators: reconstruction, then distribution matching.")(lambda: None)
+    for entry in sorted(entry_points(group="priming.tasks"), key=lambda entry: entry.name):
+        try:
+            app.add_typer(entry.load(), name=entry.name)
+        except Exception as error:  # Anyone may add a task, and one fault must not take the others down.
+            warn(f"The task {entry.name} cannot be loaded: {error!r}")
+    return app
+
+
+def main() -> None:
+    try:
+        build_app()(prog_name="priming")
+    except (UserError, OSError) as error:
+        console.print(printable(f"Error: {error}"), style="red")
+        sys.exit(1)

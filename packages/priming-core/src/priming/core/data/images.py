@@ -1,0 +1,83 @@
+"""Image files as people have them, read as upright RGB squares."""
+
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM", "JPEG2000")
+"""What is decoded, whatever the file is called. Some of Pillow's other formats start outside programs."""
+SUFFIXES = frozenset(
+    ".jpg .jpeg .jpe .jfif .png .webp .avif .bmp .gif .tif .tiff .ppm .pgm .pbm .pnm .jp2".split()  # noqa: SIM905
+    # These cannot be read, but their owner should hear so.
+    + ".heic .heif .jxl .dng .cr2 .cr3 .nef .arw .psd .svg .tga .exr".split()  # noqa: SIM905
+)
+UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+"""By EXIF orientation. `ImageOps.exif_transpose` also rewrites the other fields, and fails on damaged ones."""
+
+
+class Decoded(NamedTuple):
+    """`pixels` is uint8 `[size, size, 3]`, or `None` if the file cannot be used. `problem` says what is wrong."""
+
+    pixels: np.ndarray | None
+    problem: str | None = None
+
+
+def looks_like_image(path: Path) -> bool:
+    """By its suffix or, if that is not an image's, by its first bytes."""
+    if path.suffix.lower() in SUFFIXES:
+        return True
+    try:
+        with Image.open(path, formats=FORMATS):
+            return True
+    except Exception:
+        return False
+
+
+def decode(file: Path | IO[bytes], size: int) -> Decoded:
+    """Turn upright, lay any transparency over white, resize the short side to `size`, and crop the centre."""
+    try:
+        with Image.open(file, formats=FORMATS) as opened:
+            opened.draft(None, (2 * size, 2 * size))  # A large JPEG decodes faster at a fraction of its size.
+            opened.load()
+            image, problem = _rgb(opened), None
+            try:
+                turn = UPRIGHT.get(opened.getexif().get(ExifTags.Base.Orientation, 1))
+            except Exception:
+                turn, problem = None, "its EXIF data is damaged, so it is used as stored"
+        return Decoded(np.asarray(_square(image if turn is None else image.transpose(turn), size)), problem)
+    except UnidentifiedImageError:
+        return Decoded(None, f"it is not in a format that can be read ({', '.join(FORMATS)})")
+    except Exception as error:  # Pillow's decoders raise all sorts on damaged files.
+        return Decoded(None, str(error) or type(error).__name__)
+
+
+def _rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):
+        return Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8)).convert("RGB")
+    if image.mode in ("I", "F"):
+        raise ValueError("its 32-bit values have no set range; save it with 8 or 16 bits")
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _square(image: Image.Image, size: int) -> Image.Image:
+    """The paper's resize: halve with a box filter while that leaves enough, then bicubic."""
+    while min(image.size) >= 2 * size:
+        image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
+    width, height = (round(side * size / min(image.size)) for side in image.size)
+    left, top = (width - size) // 2, (height - size) // 2
+    # Resizing only the part that is kept bounds the memory that a long, thin image takes.
+    x, y = image.width / width, image.height / height
+    box = (left * x, top * y, min((left + size) * x, image.width), min((top + size) * y, image.height))
+    return image.resize((size, size), Image.Resampling.BICUBIC, box)

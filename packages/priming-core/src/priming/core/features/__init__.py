@@ -1,0 +1,1 @@
+"""Frozen encoders, and the scales of their branches."""

@@ -1,0 +1,63 @@
+"""timm models as functions of images in [0, 1]."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from priming.core.errors import UserError
+
+
+def create_model(name: str, pretrained: bool | Path) -> nn.Module:
+    """A timm model without its classifier. Untrained weights are the same on every call."""
+    import timm  # It takes seconds to import, and sampling does without it.
+
+    if ":" not in name and not timm.is_model(name):
+        raise UserError(f"timm has no model called {name!r}. timm.list_pretrained() gives the names.")
+    options: dict[str, Any] = {"num_classes": 0, "pretrained": pretrained is not False}
+    if isinstance(pretrained, Path):
+        options["pretrained_cfg_overlay"] = {"file": str(pretrained)}
+    if name.startswith(("vit_", "deit", "eva")):
+        options |= {"dynamic_img_size": True, "dynamic_img_pad": True}
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            return timm.create_model(name, **options)
+    except Exception as error:  # The hub, the network and the file readers share no base class.
+        raise UserError(
+            f"Cannot load the encoder {name!r}: {error}\nIts weights are downloaded from the Hugging Face Hub "
+            "on first use. Offline, set the encoder's `pretrained` to a weights file."
+        ) from error
+
+
+class TimmBackbone(nn.Module):
+    """Resizes and normalises as the model expects, and returns chosen layers or the pooled feature.
+
+    `layers` are timm's intermediate indices; layers after the last one asked for do not run. `size` is the
+    side that images are resized to: by default the one the model was trained at.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, model: Any, layers: Sequence[int] = (), size: int | None = None) -> None:
+        super().__init__()
+        config = model.pretrained_cfg
+        self.model, self.layers, self.size = model, list(layers), size or config["input_size"][-1]
+        device = next(model.parameters()).device
+        for name in ("mean", "std"):
+            self.register_buffer(name, torch.tensor(config[name], device=device).view(-1, 1, 1), False)
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        if images.shape[-2:] != (self.size, self.size):
+            images = F.interpolate(images.float(), self.size, mode="bicubic", antialias=True)
+        x = ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+        if not self.layers:
+            return {"pooled": self.model.forward_head(self.model.forward_features(x), pre_logits=True)}
+        maps = self.model.forward_intermediates(
+            x, indices=self.layers, norm=True, stop_early=True, intermediates_only=True
+        )
+        return {f"layer{layer}": output for layer, output in zip(self.layers, maps, strict=True)}

@@ -1,0 +1,146 @@
+"""Recipes as TOML: finding them, extending them, overriding them and checking them."""
+
+import difflib
+import tomllib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from priming.core.errors import UserError
+
+Table = dict[str, Any]
+Checked = TypeVar("Checked", bound=BaseModel)
+PATH_KEYS = ("path", "cache", "init", "pretrained")
+"""Settings whose text is a path. In a file it is relative to that file, and in `--set` to the shell."""
+
+
+def recipe_names(folder: Path) -> list[str]:
+    """A task's recipes. A file whose name starts with `_` is only a base for others."""
+    return sorted(path.stem for path in folder.glob("[!_]*.toml"))
+
+
+def read_recipe(name: str | Path, folder: Path, base: Path = Path(), seen: tuple[Path, ...] = ()) -> Table:
+    """The table of a recipe in `folder` or of a file under `base`, laid over the one that it `extends`."""
+    packaged = {path.stem: path for path in folder.glob("*.toml")}
+    path = packaged.get(str(name), base / Path(name).expanduser()).resolve()
+    if not path.is_file():
+        names = ", ".join(recipe_names(folder))
+        raise UserError(f"There is no recipe {str(name)!r}. Give a TOML file, or one of: {names}.")
+    if path in seen:
+        raise UserError(f"The recipe {path} extends itself.")
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise UserError(f"The recipe {path} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"The recipe {path} is not valid TOML: {error}.") from None
+    table = _anchor(table, path.parent)
+    if "extends" not in table:
+        return table
+    return _merge(read_recipe(str(table.pop("extends")), folder, path.parent, (*seen, path)), table)
+
+
+def override(table: Table, assignments: Iterable[str]) -> Table:
+    """Apply `KEY=VALUE` assignments. A value is read as TOML, or failing that as text."""
+    for assignment in assignments:
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not equals or not key:
+            raise UserError(f"--set takes KEY=VALUE, such as posttrain.steps=2000, not {assignment!r}.")
+        try:
+            value = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            value = {"True": True, "False": False}.get(text, text)
+        table = assign(table, key, value)
+    return table
+
+
+def assign(table: Table, key: str, value: Any) -> Table:
+    """A copy of `table` with a dotted key set. A number in the key picks an item of a list."""
+
+    def put(old: Any, parts: list[str]) -> Any:
+        if not parts:
+            return _merge(old, _anchor(value, Path(), key.rpartition(".")[2]))
+        part, rest = parts[0], parts[1:]
+        if isinstance(old, list):
+            if not part.isdecimal() or int(part) >= len(old):
+                raise UserError(f"In {key}, {part!r} must be a list position from 0 to {len(old) - 1}.")
+            return [put(item, rest) if i == int(part) else item for i, item in enumerate(old)]
+        old = old if isinstance(old, dict) else {}
+        return (
+            {**old, part: put(old.get(part), rest)} if rest else _merge(old, {part: put(old.get(part), [])})
+        )
+
+    return put(table, key.split("."))
+
+
+def validate(table: Table, schema: type[Checked]) -> Checked:
+    """Check a table, and name each setting at fault."""
+    try:
+        return schema.model_validate(table)
+    except ValidationError as invalid:
+        errors = invalid.errors()
+    # A misspelt key also leaves the right one missing, and a faulty item leaves its list short.
+    errors = [e for e in errors if e["type"] == "extra_forbidden"] or errors
+    errors = [e for e in errors if e["type"] != "too_short"] or errors
+    lines = []
+    for error in errors:
+        key = ".".join(_key_parts(table, error["loc"], error["type"] == "missing"))
+        if error["type"] == "extra_forbidden":
+            close = _suggest(key, table, schema)
+            lines.append(f"There is no setting {key}." + (f" Did you mean {close}?" if close else ""))
+        elif error["type"] == "value_error":
+            lines.append(f"{key or 'In the recipe'}: {error['msg'].removeprefix('Value error, ')}.")
+        elif error["type"] == "missing":
+            lines.append(f'The recipe lacks {key}. Set it, or start the file with: extends = "small"')
+        else:
+            lines.append(f"{key} = {error['input']!r}: {error['msg']}.")
+    raise UserError("\n".join(lines))
+
+
+def flatten(table: Table, prefix: str = "") -> Table:
+    """One level, with dotted keys."""
+    flat: Table = {}
+    for key, value in table.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
+
+
+def _merge(old: Any, new: Any) -> Any:
+    """Tables are merged, unless they are of different kinds. Everything else is replaced."""
+    if not (isinstance(old, dict) and isinstance(new, dict)) or new.get("kind") not in (
+        None,
+        old.get("kind"),
+    ):
+        return new
+    return old | {key: _merge(old.get(key), value) for key, value in new.items()}
+
+
+def _anchor(value: Any, base: Path, key: str = "") -> Any:
+    if isinstance(value, dict):
+        return {name: _anchor(item, base, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_anchor(item, base) for item in value]
+    if key in PATH_KEYS and isinstance(value, str):
+        return str((base / Path(value).expanduser()).resolve())
+    return value
+
+
+def _key_parts(value: Any, location: tuple[int | str, ...], missing: bool) -> Iterator[str]:
+    """pydantic's location of an error, without the names of union members that it puts between the keys."""
+    for index, part in enumerate(location):
+        if (isinstance(value, dict) and part in value) or (isinstance(value, list) and isinstance(part, int)):
+            value = value[part]
+            yield str(part)
+        elif missing and index == len(location) - 1:
+            yield str(part)
+
+
+def _suggest(key: str, table: Table, schema: type[BaseModel]) -> str | None:
+    """The closest key: one that a recipe sets, or any known name in the same place."""
+    described = schema.model_json_schema()
+    prefix, dot, name = key.rpartition(".")
+    names = {n for part in (described, *described["$defs"].values()) for n in part.get("properties", ())}
+    near = [prefix + dot + n for n in difflib.get_close_matches(name, names - {name}, 1, 0.75)]
+    return next(iter(near + [k for k in flatten(table) if k != key and k.endswith(f".{name}")]), None)

@@ -1,0 +1,24 @@
+"""The moving average of the weights."""
+
+import torch
+from torch import nn
+
+POWER = 17
+"""The warm-up averages roughly the last 5% of the run so far (Karras et al., 2024, power function EMA)."""
+
+
+def ema_decay(decay: float, step: int, steps: int) -> float:
+    """The decay for update `step` (from 0) of `steps`.
+
+    It is constant if the stage is long enough to leave under 2% of the starting weights in the average.
+    Otherwise it warms up, so that a short run's average is not mostly untrained weights.
+    """
+    return decay if decay**steps < 0.02 else min(decay, (step / (step + 1)) ** POWER)
+
+
+@torch.no_grad()
+def update_average(average: nn.Module, online: nn.Module, decay: float) -> None:
+    """Both networks hold fp32 weights: in bf16, a change of 1 part in 10,000 would round away."""
+    torch._foreach_lerp_(list(average.parameters()), list(online.parameters()), 1 - decay)  # type: ignore[arg-type]
+    for kept, current in zip(average.buffers(), online.buffers(), strict=True):
+        kept.copy_(current)

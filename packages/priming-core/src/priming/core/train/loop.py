@@ -1,0 +1,244 @@
+"""The one training loop, for both stages and every task."""
+
+import copy
+import math
+import time
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from priming.core import distributed
+from priming.core.console import progress, say, warn
+from priming.core.data.prefetch import prefetch
+from priming.core.errors import UserError
+from priming.core.recipe import STAGES
+from priming.core.snapshot import Snapshot
+from priming.core.storage import checksum
+from priming.core.task import Task
+from priming.core.train.ema import ema_decay, update_average
+from priming.core.train.optimiser import Optimiser
+from priming.core.train.posttrain import Posttrain
+from priming.core.train.pretrain import Pretrain
+from priming.core.train.run_folder import RunFolder
+from priming.core.train.signals import Interrupted, deferred_signals
+from priming.core.train.stage import Stage
+from priming.core.train.tracking import Tracker, headline
+
+
+def train(task: Task, out: Path, last: str = "posttrain") -> Path:
+    """Run the recipe up to the stage `last` in the folder `out`, from its newest checkpoint if it has one.
+
+    Returns the path of the final picture of samples.
+    """
+    trainer = Trainer(task, RunFolder(out))  # Before the process group, whose waits time out on large data.
+    with distributed.process_group(task.device), ExitStack() as stack:
+        check_processes(task, last, distributed.world_size())
+        if distributed.rank() == 0:
+            stack.enter_context(trainer.folder.locked())
+        trainer.run(last)
+    return trainer.picture()
+
+
+def rows_to_share(task: Task, last: str) -> dict[str, int]:
+    """The settings that limit the number of processes, since each needs a row of the batch."""
+    recipe = task.recipe
+    rows = {"pretrain.batch": recipe.pretrain.batch} if recipe.pretrain.steps else {}
+    runs = last == "posttrain" and recipe.posttrain.steps
+    return rows | ({"posttrain.groups": recipe.posttrain.groups} if runs else {})
+
+
+def check_processes(task: Task, last: str, processes: int) -> None:
+    for key, rows in rows_to_share(task, last).items():
+        if rows < processes:
+            raise UserError(f"{processes} processes cannot share {key} = {rows}. Use fewer, or raise that.")
+
+
+class Trainer:
+    """Holds the online and averaged models, and where the run has got to."""
+
+    def __init__(self, task: Task, folder: RunFolder) -> None:
+        self.task, self.recipe, self.folder = task, task.recipe, folder
+        # A model may be shared, so its description names no folder of this machine.
+        public = self.recipe.model_copy(update={"init": None}).to_table()
+        public["data"] = {key: v for key, v in public["data"].items() if key not in ("path", "cache")}
+        for encoder in (*public["posttrain"]["encoders"], public["evaluate"]["encoder"]):
+            if isinstance(encoder["pretrained"], str):
+                encoder["pretrained"] = Path(encoder["pretrained"]).name
+        self.config: dict[str, Any] = {
+            "task": task.model_type.task,
+            "architecture": public["model"],
+            **task.describe(),
+            "weights": self.recipe.weights,
+            "stage": STAGES[0],
+            "step": 0,
+            "data": {"fingerprint": task.dataset.fingerprint, "packaged": self.recipe.data.path is None},
+            "init": None,
+            "training_encoders": [],
+            "recipe": public,
+        }
+
+    def find_start(self) -> tuple[Snapshot | None, dict[str, Any] | None]:
+        """The weights to begin with, and the checkpoint that they are from if the run resumes."""
+        newest, initial = self.folder.newest(), None
+        if self.recipe.init and (newest is None or self.recipe.init.exists()):
+            initial = self._read_init(self.recipe.init)
+        if newest is None:
+            return initial, None
+        path, checkpoint = newest
+        stored = checkpoint["config"]
+        self.folder.check_same_run(self.config, stored, self.recipe)
+        self.config |= {key: stored[key] for key in ("stage", "step", "init", "training_encoders")}
+        self.resumed_from = path
+        return Snapshot(stored, {which: checkpoint[which] for which in ("online", "ema")}), checkpoint
+
+    def run(self, last: str) -> None:
+        start, checkpoint = self.find_start()
+        distributed.least(0, self.task.device)  # Every process has read the folder before any writes to it.
+        self._build_models(start)
+        stage_name, step = self.config["stage"], self.config["step"]
+        if checkpoint:
+            say(f"Resuming from {self.resumed_from}")
+        # Both stages are built first, so that a missing encoder stops the run before any work is done.
+        stages = [
+            kind(self.task, self.online)
+            for kind in (Pretrain, Posttrain)[STAGES.index(stage_name) : STAGES.index(last) + 1]
+            if self.recipe.stage(kind.name).steps > (step if kind.name == stage_name else 0)
+        ]
+        self.leads = distributed.rank() == 0
+        if stages:
+            size = sum(p.numel() for p in self.online.generator.parameters())
+            where = f"{distributed.world_size()} x {self.online.device.type}, {'bf16' if stages[0].bf16 else 'fp32'}"
+            say(
+                f"Training {size:,} parameters on {len(self.task.dataset):,} samples of {self.task.dataset.name} ({where})"
+            )
+        if self.leads:
+            self.folder.write_recipe(self.recipe)
+            self.tracker = Tracker(self.folder.path, stage_name, step)
+            self.task.preview(None, self.folder.path / "samples" / "real.png")
+            if not stages:  # A kill may have come between the last checkpoint and these files.
+                self._snapshot().save(self.folder.path / "model")
+                self._show()
+        while stages:
+            stage = stages.pop(0)
+            self._run_stage(stage, checkpoint if stage.name == stage_name else None)
+
+    def picture(self) -> Path:
+        name = f"{self.config['stage']}-{self.config['step']:08d}-{self.recipe.weights}.png"
+        return self.folder.path / "samples" / name
+
+    def _read_init(self, source: Path) -> Snapshot:
+        initial = Snapshot.load(source, self.config["task"])
+        for key in ("architecture", *self.task.describe()):
+            if initial.config[key] != self.config[key]:
+                there, here = (str(config[key])[:200] for config in (initial.config, self.config))
+                raise UserError(
+                    f"{source} does not fit this run: its {key} is {there}, and here it is {here}."
+                )
+        default = initial.weights[initial.config["weights"]]
+        initial.weights = {"online": default, "ema": default} | initial.weights
+        self.config["init"] = checksum(initial.weights["online"])
+        self.config["training_encoders"] = initial.config["training_encoders"]
+        return initial
+
+    def _build_models(self, start: Snapshot | None) -> None:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self.recipe.seed)
+            self.online = self.task.model_type(self.config).to(self.task.device)
+        self.ema = copy.copy(self.online)  # It shares the frozen parts.
+        self.ema._modules = dict(self.online._modules, generator=copy.deepcopy(self.online.generator))
+        self.ema.generator.requires_grad_(False).eval()
+        self.models = {"online": self.online, "ema": self.ema}
+        for which, model in self.models.items():
+            model.weights = which
+            if start:
+                model.generator.load_state_dict(start.weights[which])
+
+    def _run_stage(self, stage: Stage, checkpoint: dict[str, Any] | None) -> None:
+        recipe, settings, first = (
+            self.recipe,
+            stage.settings,
+            checkpoint["config"]["step"] if checkpoint else 0,
+        )
+        optimiser = Optimiser(self.online.generator, settings.optimiser, stage.bf16)
+        stage.start(checkpoint["stage"] if checkpoint else None)
+        if checkpoint:
+            optimiser.load_state_dict(checkpoint["optimiser"])
+        if stage.name == "posttrain":
+            used = {*self.config["training_encoders"], *(e.label for e in recipe.posttrain.encoders)}
+            self.config["training_encoders"] = sorted(used)
+        steps, warned, clock = range(first, settings.steps), False, time.perf_counter()
+        with (
+            deferred_signals() as signals,
+            closing(prefetch(stage.fetch, steps, recipe.data.workers)) as batches,
+            progress(stage.name, settings.steps, first) as advance,
+        ):
+            for step, fetched in zip(steps, batches, strict=True):
+                figures = self._gather(_accumulate(stage, fetched, step), optimiser.clip(), signals)
+                if not math.isfinite(figures["loss"] + figures["grad_norm"]):
+                    raise UserError(
+                        f"The loss or its gradient is not finite at {stage.name} update {step + 1}. The "
+                        f"checkpoints are untouched. Try a lower {stage.name}.optimiser.lr, or precision=fp32."
+                    )
+                figures["lr"] = settings.optimiser.rate(step, settings.steps)
+                optimiser.step(figures["lr"])
+                decay = ema_decay(settings.ema, step, settings.steps)
+                update_average(self.ema.generator, self.online.generator, decay)
+
+                done, stop = step + 1, figures.pop("stop")
+                self.config |= {"stage": stage.name, "step": done}
+                figures["seconds"], clock = time.perf_counter() - clock, time.perf_counter()
+                if figures.get("unconverged") and not warned:
+                    warn("Some transport problems did not converge; see `unconverged` in metrics.jsonl.")
+                    warned = True
+                if self.leads:
+                    self.tracker.log(stage.name, done, figures)
+                    if stop or done == settings.steps or done % recipe.checkpoint_every == 0:
+                        self._save(stage, optimiser)
+                    if done == settings.steps or done % recipe.sample_every == 0:
+                        self._show()
+                advance(1, f"{headline(figures)} {figures[headline(figures)]:.4g}")
+                if stop:
+                    raise Interrupted(signals[0] if signals else 15)
+            if signals and distributed.world_size() == 1:  # It came during the last save.
+                raise Interrupted(signals[0])
+
+    def _gather(self, sums: dict[str, Tensor], norm: Tensor, signals: list[int]) -> dict[str, float]:
+        """The update's figures over all processes, and whether any was asked to stop, in one exchange."""
+        sums = {**sums, "grad_norm": norm, "stop": norm.new_full((), len(signals))}
+        values = distributed.total(torch.stack(list(sums.values()))) / distributed.world_size()
+        return dict(zip(sums, values.tolist(), strict=True))
+
+    def _snapshot(self) -> Snapshot:
+        return Snapshot(self.config, {which: m.generator.state_dict() for which, m in self.models.items()})
+
+    def _save(self, stage: Stage, optimiser: Optimiser) -> None:
+        snapshot = self._snapshot()
+        state = {"optimiser": optimiser.state_dict(), "stage": stage.state()}
+        tree = {"config": self.config, **snapshot.weights, **state}
+        self.folder.save(stage.name, self.config["step"], tree, self.recipe.keep_every)
+        snapshot.save(self.folder.path / "model")
+
+    def _show(self) -> None:
+        self.task.preview(self.models[self.recipe.weights], self.picture())
+        self.tracker.plot()
+
+
+def _accumulate(stage: Stage, fetched: Any, step: int) -> dict[str, Tensor]:
+    """A process that trains alone answers a full GPU by trying again with smaller micro-batches."""
+    state = stage.state()
+    while True:
+        try:
+            return stage.accumulate(fetched, step)
+        except torch.OutOfMemoryError:
+            if stage.micro_batch == 1 or distributed.world_size() > 1:
+                raise UserError(
+                    f"The device ran out of memory with {stage.name}.micro_batch = {stage.micro_batch}. "
+                    "Set that lower, or use a smaller model or fewer samples a group."
+                ) from None
+        stage.micro_batch //= 2
+        stage.model.generator.zero_grad()
+        stage.restore(state)
+        warn(f"Out of memory. Going on with micro-batches of at most {stage.micro_batch}.")

@@ -1,0 +1,67 @@
+"""`metrics.jsonl`, and `progress.png` drawn from it."""
+
+import json
+from array import array
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from priming.core.recipe import STAGES
+from priming.core.storage import atomic, write_text
+
+POINTS = 400
+
+
+class Tracker:
+    """Appends a line for each update. Lines after `(stage, step)`, which will be done again, are dropped."""
+
+    def __init__(self, folder: Path, stage: str, step: int) -> None:
+        self.folder, self.file = folder, folder / "metrics.jsonl"
+        self.series: dict[str, dict[str, array[float]]] = {}
+        kept = []
+        for line in self.file.read_bytes().splitlines() if self.file.exists() else ():
+            with suppress(ValueError, KeyError, TypeError):  # A kill can cut the last line short.
+                record = json.loads(line)
+                if (STAGES.index(record["stage"]), record["step"]) <= (STAGES.index(stage), step):
+                    self._remember(record)
+                    kept.append(line.decode() + "\n")
+        write_text(self.file, "".join(kept))
+
+    def log(self, stage: str, step: int, figures: dict[str, float]) -> None:
+        rounded = {name: float(f"{value:.7g}") for name, value in figures.items()}
+        record = {"stage": stage, "step": step, **rounded}
+        with self.file.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(record) + "\n")
+        self._remember(record)
+
+    def plot(self) -> None:
+        from matplotlib.figure import Figure
+
+        if not self.series:
+            return
+        figure = Figure(figsize=(5 * len(self.series), 5), layout="constrained")
+        columns = figure.subplots(2, len(self.series), squeeze=False).T
+        for (stage, series), column in zip(self.series.items(), columns, strict=True):
+            steps, *curves = series
+            for axes, name in zip(column, curves, strict=True):
+                x, y = _thin(series[steps]), _thin(series[name])
+                axes.plot(x, y, marker="." if len(x) < 20 else None)
+                axes.set(xlabel="update", ylabel=name, yscale="log" if y.min() > 0 else "linear")
+            column[0].set_title(stage)
+        with atomic(self.folder / "progress.png") as temporary:
+            figure.savefig(temporary, format="png", dpi=90)
+
+    def _remember(self, record: dict[str, Any]) -> None:
+        for name, value in {key: record[key] for key in ("step", headline(record), "grad_norm")}.items():
+            self.series.setdefault(record["stage"], {}).setdefault(name, array("d")).append(value)
+
+
+def headline(figures: dict[str, float]) -> str:
+    """Which figure shows progress. A loss that is divided by its own value does not."""
+    return next(name for name in ("mse", "frechet", "loss") if name in figures)
+
+
+def _thin(values: "array[float]") -> np.ndarray:
+    return np.array([part.mean() for part in np.array_split(np.array(values), min(POINTS, len(values)))])
