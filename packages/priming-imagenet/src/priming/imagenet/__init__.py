@@ -1,0 +1,21 @@
+"""Class-conditional images."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import torch
+
+    from priming.imagenet.model import ImageModel
+
+
+def load(
+    model: str | Path, weights: str | None = None, device: "str | torch.device | None" = None
+) -> "ImageModel":
+    """Open a run folder, a model folder or a checkpoint, on the CPU unless `device` says otherwise.
+
+    `weights` is `"ema"` or `"online"`; the default is the one that the model's recipe evaluates.
+    """
+    from priming.imagenet.model import ImageModel
+
+    return ImageModel.load(model, weights, device)
