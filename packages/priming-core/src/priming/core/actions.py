@@ -62,7 +62,7 @@ def plan_run(kind: type[Task], recipes: Path, request: Request) -> tuple[Task, P
     if verb == "posttrain" and not continues:
         if "init" not in table:
             raise UserError(
-                "posttrain needs --init MODEL. To match from random weights, use: train --set pretrain.steps=0"
+                "posttrain needs --init MODEL. For random weights, use: train --set pretrain.steps=0"
             )
         table = assign(table, "pretrain.steps", 0)
     recipe = validate(table, kind.recipe_type)

@@ -55,7 +55,7 @@ class DistributionMatching(nn.Module):
         """Diagnostics of the last call, such as the solver's `marginal_error`."""
 
     def forward(self, active: Tensor, reference: Tensor | None, real: Tensor) -> Tensor:
-        """The loss for images in about [0, 1], `[groups, samples, 3, h, w]` or one group `[samples, 3, h, w]`.
+        """The loss for images in about [0, 1]: `[groups, samples, 3, h, w]`, or `[samples, 3, h, w]`.
 
         `active` carries gradients. `reference` comes from the same generator and *independent* noise; the
         Fréchet loss takes `None`. The three sets may differ in their number of samples.
@@ -96,7 +96,9 @@ class DistributionMatching(nn.Module):
     ) -> Matched:
         """The loss for features `[groups, samples, positions, dim]`, all solved as one batch of problems."""
         assert isinstance(self.objective, PairObjective)
-        to_real, to_reference, weights = [], [], []
+        to_real: list[Tensor] = []
+        to_reference: list[Tensor] = []
+        weights = []
         for name, weight in self._weights(active).items():
             for distances, other in ((to_real, real), (to_reference, reference)):
                 squared = self.objective.distances(active[name].transpose(1, 2), other[name].transpose(1, 2))

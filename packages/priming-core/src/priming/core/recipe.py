@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from priming.core.corruption import FixedNoise, LogitNormal, Masking
 from priming.core.features.encoders import EncoderSettings
@@ -22,6 +22,20 @@ FREE_SETTINGS = (
     *(f"{stage}.{name}" for stage in STAGES for name in ("steps", "micro_batch")),
 )
 """What may change when a run resumes. The data and the starting weights are known by their content."""
+
+
+def _kind_by_default(kind: str) -> BeforeValidator:
+    return BeforeValidator(lambda value: {"kind": kind, **value} if isinstance(value, dict) else value)
+
+
+AnyCorruption = Annotated[
+    FixedNoise | LogitNormal | Masking, Field(discriminator="kind"), _kind_by_default("noise")
+]
+AnyObjective = Annotated[
+    OptimalTransport | Energy | Laplacian | FrechetSettings,
+    Field(discriminator="kind"),
+    _kind_by_default("ot"),
+]
 
 
 class DataSettings(Settings):
@@ -43,9 +57,9 @@ class StageSettings(Settings):
 
 class PretrainSettings(StageSettings):
     batch: PositiveInt
-    corruption: Annotated[FixedNoise | LogitNormal | Masking, Field(discriminator="kind")] = FixedNoise()
+    corruption: AnyCorruption = FixedNoise()
     pair_noise: bool = False
-    """Give each sample the noise that exact transport assigns to it, among the batch's samples of its group."""
+    """Assign noise to the batch's samples by exact transport, within each group."""
     adaptive: bool = False
 
 
@@ -55,9 +69,7 @@ class PosttrainSettings(StageSettings):
     reference: PositiveInt
     real: PositiveInt
     encoders: tuple[EncoderSettings, ...] = Field(min_length=1)
-    objective: Annotated[
-        OptimalTransport | Energy | Laplacian | FrechetSettings, Field(discriminator="kind")
-    ] = OptimalTransport()
+    objective: AnyObjective = OptimalTransport()
     scale: Scale = "calibrated"
 
 

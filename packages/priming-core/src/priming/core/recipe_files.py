@@ -127,7 +127,7 @@ def _anchor(value: Any, base: Path, key: str = "") -> Any:
     return value
 
 
-def _key_parts(value: Any, location: tuple[int | str, ...], missing: bool) -> Iterator[str]:
+def _key_parts(value: Any, location: tuple[Any, ...], missing: bool) -> Iterator[str]:
     """pydantic's location of an error, without the names of union members that it puts between the keys."""
     for index, part in enumerate(location):
         if (isinstance(value, dict) and part in value) or (isinstance(value, list) and isinstance(part, int)):

@@ -17,21 +17,23 @@ from priming.core.errors import UserError
 from priming.core.pictures import to_picture
 from priming.core.storage import write_text
 
+RECORD = "samples.json"
+
 
 def claim_folder(out: Path | None, record: dict[str, Any]) -> Path:
     """A folder for the samples that `record` describes. Only the very same samples are ever written over."""
     text = json.dumps(record, indent=2) + "\n"
 
     def available(folder: Path) -> bool:
-        if (folder / "samples.json").is_file():
-            return (folder / "samples.json").read_bytes().decode(errors="replace").split() == text.split()
+        if (folder / RECORD).is_file():
+            return (folder / RECORD).read_bytes().decode(errors="replace").split() == text.split()
         return not (folder / "grid.png").exists() and not any(folder.glob("images/*"))
 
     if out is None:
         out = next(filter(available, (Path("samples") / f"{n:03d}" for n in itertools.count(1))))
     elif not available(out := out.expanduser()):
         raise UserError(f"{out} already holds other samples. Nothing was changed. Use another --out.")
-    write_text(out / "samples.json", text)
+    write_text(out / RECORD, text)
     return out
 
 

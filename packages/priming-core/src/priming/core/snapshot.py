@@ -1,4 +1,4 @@
-"""A trained generator at rest: both sets of weights and a description, as a model folder or in a checkpoint."""
+"""A trained generator at rest: its weights and a description, as a model folder or in a checkpoint."""
 
 import json
 from dataclasses import dataclass

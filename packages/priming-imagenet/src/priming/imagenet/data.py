@@ -16,6 +16,8 @@ from priming.core.data.dataset import Batch, Dataset
 from priming.core.data.image_cache import cache_images
 from priming.core.data.images import looks_like_image
 from priming.core.errors import UserError
+from priming.core.sampling import RECORD
+from priming.core.train.run_folder import is_run_recipe
 
 LAYOUTS = (
     "Accepted layouts: a folder of images; a folder of class folders of images; "
@@ -58,7 +60,7 @@ def open_fashion(size: int, held_out: bool) -> LabelledImages:
         cells = np.asarray(sheet.convert("L")).reshape(-1, 28, len(FASHION_CLASSES), 28)
     images = np.pad(cells.swapaxes(1, 2).reshape(-1, 28, 28), ((0, 0), (2, 2), (2, 2)))
     if size != 32:
-        images = np.stack([Image.fromarray(x).resize((size, size), Image.Resampling.BICUBIC) for x in images])
+        images = np.array([Image.fromarray(x).resize((size, size), Image.Resampling.BICUBIC) for x in images])
     rows = np.arange(len(images))
     name = "Fashion-MNIST " + ("test images" if held_out else "training images")
     pixels = np.broadcast_to(images[..., None], (*images.shape, 3))
@@ -117,7 +119,8 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
 def _image_names(folder: Path, prefix: str = "", above: tuple[Path, ...] = ()) -> Iterator[str]:
     """Paths from the root, at any depth. Links are followed, except round in a circle."""
     here = folder.resolve()
-    if here in above:
+    # What Priming wrote is never data, even if --out lies inside --data.
+    if here in above or is_run_recipe(folder / "recipe.toml") or (above and (folder / RECORD).is_file()):
         return
     for entry in _entries(folder):
         if entry.is_dir():

@@ -47,7 +47,7 @@ def cache_images(root: Path, names: Sequence[str], size: int, cache: Path | None
         index = _open(folder, row_bytes, keys)
         missing = np.flatnonzero(_find(index, keys) < 0)
         if len(missing):
-            _append(folder, [root / names[i] for i in missing], keys[missing], size)
+            _append(folder, [root / names[i] for i in missing.tolist()], keys[missing], size)
             index = np.fromfile(folder / "index", RECORD)
         rows = _find(index, keys)
         if not len(index):
@@ -94,7 +94,8 @@ def _open(folder: Path, row_bytes: int, keys: np.ndarray) -> np.ndarray:
 
 def _append(folder: Path, paths: list[Path], keys: np.ndarray, size: int) -> None:
     chunks = [slice(start, start + CHUNK) for start in range(0, len(paths), CHUNK)]
-    unreadable, odd = [], []
+    unreadable: list[str] = []
+    odd: list[str] = []
     with (
         (folder / "pixels").open("ab") as pixels,
         (folder / "index").open("ab") as index,

@@ -22,11 +22,11 @@ UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-"""By EXIF orientation. `ImageOps.exif_transpose` also rewrites the other fields, and fails on damaged ones."""
+"""By EXIF orientation. `ImageOps.exif_transpose` rewrites the other fields, and fails on damaged ones."""
 
 
 class Decoded(NamedTuple):
-    """`pixels` is uint8 `[size, size, 3]`, or `None` if the file cannot be used. `problem` says what is wrong."""
+    """uint8 `[size, size, 3]`, or `None` if the file is unusable; and what is wrong with it, if anything."""
 
     pixels: np.ndarray | None
     problem: str | None = None
@@ -49,16 +49,25 @@ def decode(file: Path | IO[bytes], size: int) -> Decoded:
         with Image.open(file, formats=FORMATS) as opened:
             opened.draft(None, (2 * size, 2 * size))  # A large JPEG decodes faster at a fraction of its size.
             opened.load()
-            image, problem = _rgb(opened), None
-            try:
-                turn = UPRIGHT.get(opened.getexif().get(ExifTags.Base.Orientation, 1))
-            except Exception:
-                turn, problem = None, "its EXIF data is damaged, so it is used as stored"
+            image, (turn, damaged) = _rgb(opened), _orientation(opened)
+        problem = "its EXIF data is damaged" if damaged else None
         return Decoded(np.asarray(_square(image if turn is None else image.transpose(turn), size)), problem)
     except UnidentifiedImageError:
         return Decoded(None, f"it is not in a format that can be read ({', '.join(FORMATS)})")
     except Exception as error:  # Pillow's decoders raise all sorts on damaged files.
         return Decoded(None, str(error) or type(error).__name__)
+
+
+def _orientation(image: Image.Image) -> tuple[Image.Transpose | None, bool]:
+    """What makes the image upright, and whether its EXIF data is damaged."""
+    try:
+        fields = dict(image.getexif())
+        turn = UPRIGHT.get(fields.get(ExifTags.Base.Orientation, 1))
+    except Exception:
+        return None, True
+    # Pillow skips what it cannot parse. A block that really has no fields ends in six zero bytes.
+    lost = not fields and not (image.info.get("exif") or bytes(6)).endswith(bytes(6))
+    return turn, lost or any(getattr(value, "denominator", 1) == 0 for value in fields.values())
 
 
 def _rgb(image: Image.Image) -> Image.Image:

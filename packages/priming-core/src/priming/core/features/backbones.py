@@ -1,5 +1,6 @@
 """timm models as functions of images in [0, 1]."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,7 @@ def create_model(name: str, pretrained: bool | Path) -> nn.Module:
             return timm.create_model(name, **options)
     except Exception as error:  # The hub, the network and the file readers share no base class.
         raise UserError(
-            f"Cannot load the encoder {name!r}: {error}\nIts weights are downloaded from the Hugging Face Hub "
+            f"Cannot load the encoder {name!r}: {error}\nIts weights come from the Hugging Face Hub "
             "on first use. Offline, set the encoder's `pretrained` to a weights file."
         ) from error
 
@@ -46,7 +47,10 @@ class TimmBackbone(nn.Module):
     def __init__(self, model: Any, layers: Sequence[int] = (), size: int | None = None) -> None:
         super().__init__()
         config = model.pretrained_cfg
-        self.model, self.layers, self.size = model, list(layers), size or config["input_size"][-1]
+        count = len(getattr(model, "feature_info", ()))
+        if layers and not (hasattr(model, "forward_intermediates") and max(layers) < (count or math.inf)):
+            raise UserError(f"{config['architecture']} has {count} layers to read, so not {list(layers)}.")
+        self.model, self.layers, self.size = model, sorted(layers), size or config["input_size"][-1]
         device = next(model.parameters()).device
         for name in ("mean", "std"):
             self.register_buffer(name, torch.tensor(config[name], device=device).view(-1, 1, 1), False)

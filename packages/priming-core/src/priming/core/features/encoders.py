@@ -26,6 +26,7 @@ class Encoder(nn.Module):
         layers, size: for timm models; see `TimmBackbone`.
         readouts: what is taken from each output; see `Readout`. Each pair makes one branch.
         per_position: match each position by itself. Otherwise a branch is flattened to one vector.
+        clamp: limit the images to [0, 1] first. A generator can then reach pure black by overshooting it.
         weight: this encoder's weight in the loss, shared equally among its branches.
     """
 
@@ -37,6 +38,7 @@ class Encoder(nn.Module):
         size: int | None = None,
         readouts: Sequence[str] = ("map",),
         per_position: bool = False,
+        clamp: bool = False,
         weight: float = 1,
     ) -> None:
         super().__init__()
@@ -46,14 +48,15 @@ class Encoder(nn.Module):
             network = TimmBackbone(network, layers, size)
         elif layers or size:
             raise UserError("An encoder's `layers` and `size` apply only to timm models.")
-        self.network, self.readouts, self.per_position, self.weight = network, readouts, per_position, weight
+        self.network, self.readouts, self.per_position = network, readouts, per_position
+        self.clamp, self.weight = clamp, weight
         self.requires_grad_(False).eval()
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
 
     def forward(self, images: Tensor) -> Features:
-        outputs = self.network(images)
+        outputs = self.network(images.clamp(0, 1) if self.clamp else images)
         if not isinstance(outputs, Mapping):
             outputs = dict(enumerate([outputs] if isinstance(outputs, Tensor) else outputs))
         branches = {
@@ -74,12 +77,13 @@ class EncoderSettings(Settings):
     size: PositiveInt | None = None
     readouts: tuple[Readout, ...] = Field(default=("map",), min_length=1)
     per_position: bool = False
+    clamp: bool = False
     weight: PositiveFloat = 1
 
     def build(self) -> Encoder:
         network = self.name if self.name == "pixels" else create_model(self.name, self.pretrained)
         encoder = Encoder(network, **self.model_dump(exclude={"name", "pretrained"}))
-        return encoder.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return encoder.to(memory_format=torch.channels_last)
 
     @property
     def label(self) -> str:

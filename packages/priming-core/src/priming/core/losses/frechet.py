@@ -13,6 +13,7 @@ from priming.core.metrics.moments import Moments, frechet_distance, matrix_root
 from priming.core.settings import Settings
 
 MAX_DIM = 8192
+REAL_SAMPLES = 50_000
 
 
 class FrechetSettings(Settings):
@@ -29,7 +30,7 @@ class Frechet(nn.Module):
 
     The generated moments are `decay * sg[old] + (1 - decay) * batch`, or the plain mean of everything seen
     while that gives the batch more weight. So they need no warm-up, though `observe` can give them one.
-    The real moments are those of all real features seen, or are given by `set_real`.
+    The real moments are those of the first 50,000 real features seen, or are given by `set_real`.
     """
 
     def __init__(self, decay: float = 0.999) -> None:
@@ -42,7 +43,7 @@ class Frechet(nn.Module):
 
     def forward(self, active: Tensor, real: Tensor | None = None) -> Matched:
         """The loss for features `[..., dim]`. In training mode the running moments move on by this batch."""
-        if real is not None:
+        if real is not None and ("real" not in self.moments or self.moments["real"].count < REAL_SAMPLES):
             self.observe(real, "real")
         if "real" not in self.moments:
             raise UserError("The Fréchet loss needs real features: pass some, or call set_real first.")
@@ -59,10 +60,10 @@ class Frechet(nn.Module):
         """Add features to one side's moments, with no decay and no loss."""
         self._store(side, self._merged(features.detach(), side, 1))
 
-    def set_real(self, mean: Tensor, covariance: Tensor, count: int = 50_000) -> None:
-        """Use published statistics of `count` real samples."""
+    def set_real(self, mean: Tensor, covariance: Tensor) -> None:
+        """Use published statistics. Real features passed later are ignored."""
         mean = mean.double()
-        self._store("real", Moments(count, mean, covariance.double() + torch.outer(mean, mean)))
+        self._store("real", Moments(REAL_SAMPLES, mean, covariance.double() + torch.outer(mean, mean)))
 
     def _merged(self, features: Tensor, side: str, decay: float) -> Moments:
         if features.shape[-1] > MAX_DIM:

@@ -115,6 +115,7 @@ def _newton(logits: Tensor, target: float, max_iterations: int, dtype: torch.dty
     plans = torch.empty_like(logits, dtype=dtype)
     steps = logits.new_zeros(count, dtype=torch.long)
     left, current = torch.arange(count, device=logits.device), logits
+    move, radius = plans.new_zeros(count, n), plans.new_full((count, 1), 2)
     for step in range(max_iterations + 1):
         plan = _kernel(current, dtype)
         columns = plan.sum(1, keepdim=True)
@@ -130,16 +131,20 @@ def _newton(logits: Tensor, target: float, max_iterations: int, dtype: torch.dty
             steps.index_fill_(0, left[done], step)
             if not len(kept):
                 break
-            left, current, plan, rows, error = (
-                x.index_select(0, kept) for x in (left, current, plan, rows, error)
+            left, current, plan, rows, error, move, radius = (
+                x.index_select(0, kept) for x in (left, current, plan, rows, error, move, radius)
             )
         # The Hessian is singular along a common shift, and wherever the plan falls into separate parts.
         ridge = 0.1 * error[:, None] + 8 * torch.finfo(dtype).eps / n
         hessian = (plan @ plan.mT).mul_(-m)
         hessian.diagonal(dim1=1, dim2=2).add_(rows + ridge)
         factor, _ = torch.linalg.cholesky_ex(hessian.mT)
-        move = torch.cholesky_solve((1 / n - rows)[:, :, None], factor)
-        # The quadratic model holds for about two epsilons.
-        move *= (2 / move.abs().amax(1, keepdim=True)).clamp_(max=1) / math.log(2)
-        current += move.double()
+        # The quadratic model holds for about two epsilons. Trust it less after a step that overshot, which
+        # ends cycles, and more after one that fell short, which crosses the flat stretches between clusters.
+        gradient = 1 / n - rows
+        overshot = (gradient * move).sum(1, keepdim=True) < 0
+        radius = torch.where(overshot, radius / 2, radius * 1.25).clamp_(0.5, 10)
+        move = torch.cholesky_solve(gradient[:, :, None], factor)[:, :, 0]
+        move *= (radius / move.abs().amax(1, keepdim=True)).clamp_(max=1)
+        current += (move / math.log(2)).double()[:, :, None]
     return plans, steps

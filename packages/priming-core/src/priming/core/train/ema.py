@@ -19,6 +19,6 @@ def ema_decay(decay: float, step: int, steps: int) -> float:
 @torch.no_grad()
 def update_average(average: nn.Module, online: nn.Module, decay: float) -> None:
     """Both networks hold fp32 weights: in bf16, a change of 1 part in 10,000 would round away."""
-    torch._foreach_lerp_(list(average.parameters()), list(online.parameters()), 1 - decay)  # type: ignore[arg-type]
+    torch._foreach_lerp_(list(average.parameters()), list(online.parameters()), 1 - decay)
     for kept, current in zip(average.buffers(), online.buffers(), strict=True):
         kept.copy_(current)

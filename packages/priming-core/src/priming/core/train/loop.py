@@ -91,7 +91,7 @@ class Trainer:
         stored = checkpoint["config"]
         self.folder.check_same_run(self.config, stored, self.recipe)
         self.config |= {key: stored[key] for key in ("stage", "step", "init", "training_encoders")}
-        self.resumed_from = path
+        checkpoint["path"] = path
         return Snapshot(stored, {which: checkpoint[which] for which in ("online", "ema")}), checkpoint
 
     def run(self, last: str) -> None:
@@ -100,7 +100,7 @@ class Trainer:
         self._build_models(start)
         stage_name, step = self.config["stage"], self.config["step"]
         if checkpoint:
-            say(f"Resuming from {self.resumed_from}")
+            say(f"Resuming from {checkpoint['path']}")
         # Both stages are built first, so that a missing encoder stops the run before any work is done.
         stages = [
             kind(self.task, self.online)
@@ -109,11 +109,9 @@ class Trainer:
         ]
         self.leads = distributed.rank() == 0
         if stages:
-            size = sum(p.numel() for p in self.online.generator.parameters())
-            where = f"{distributed.world_size()} x {self.online.device.type}, {'bf16' if stages[0].bf16 else 'fp32'}"
-            say(
-                f"Training {size:,} parameters on {len(self.task.dataset):,} samples of {self.task.dataset.name} ({where})"
-            )
+            size, data = sum(p.numel() for p in self.online.generator.parameters()), self.task.dataset
+            where = f"{distributed.world_size()} x {self.online.device.type}"
+            say(f"Training {size:,} parameters on {where}, with {len(data):,} samples of {data.name}")
         if self.leads:
             self.folder.write_recipe(self.recipe)
             self.tracker = Tracker(self.folder.path, stage_name, step)
@@ -179,8 +177,8 @@ class Trainer:
                 figures = self._gather(_accumulate(stage, fetched, step), optimiser.clip(), signals)
                 if not math.isfinite(figures["loss"] + figures["grad_norm"]):
                     raise UserError(
-                        f"The loss or its gradient is not finite at {stage.name} update {step + 1}. The "
-                        f"checkpoints are untouched. Try a lower {stage.name}.optimiser.lr, or precision=fp32."
+                        f"The loss or its gradient is not finite at {stage.name} update {step + 1}. "
+                        f"No checkpoint holds it. Try a lower {stage.name}.optimiser.lr, or precision=fp32."
                     )
                 figures["lr"] = settings.optimiser.rate(step, settings.steps)
                 optimiser.step(figures["lr"])
@@ -201,9 +199,9 @@ class Trainer:
                         self._show()
                 advance(1, f"{headline(figures)} {figures[headline(figures)]:.4g}")
                 if stop:
-                    raise Interrupted(signals[0] if signals else 15)
-            if signals and distributed.world_size() == 1:  # It came during the last save.
-                raise Interrupted(signals[0])
+                    raise Interrupted(signals)
+            if distributed.least(-len(signals), stage.device):  # One came during the last save.
+                raise Interrupted(signals)
 
     def _gather(self, sums: dict[str, Tensor], norm: Tensor, signals: list[int]) -> dict[str, float]:
         """The update's figures over all processes, and whether any was asked to stop, in one exchange."""

@@ -34,7 +34,7 @@ def activation_bytes(forward: Callable[[int], object]) -> int:
             storages[id(tensor.untyped_storage())] = tensor.untyped_storage()
 
         with (
-            torch.autograd.graph.saved_tensors_hooks(note, lambda _: None),
+            torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)),
             torch.compiler.set_stance("force_eager"),
         ):
             forward(samples)
@@ -44,7 +44,7 @@ def activation_bytes(forward: Callable[[int], object]) -> int:
 
 
 def samples_that_fit(forward: Callable[[int], object], device: torch.device, reserved: int) -> int:
-    """At least 1. `reserved` bytes are needed for other things, and a margin is left for the backward pass."""
+    """At least 1. `reserved` bytes are for other things, and a margin is left for the backward pass."""
     each = activation_bytes(forward)
     budget = 0.6 * (free_memory(device) - reserved)
     return max(1, int(budget if device.type == "cuda" else min(budget, CPU_ACTIVATIONS)) // each)

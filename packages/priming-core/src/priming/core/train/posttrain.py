@@ -1,6 +1,7 @@
 """Stage 2: generate from pure noise, and match the samples to real ones in frozen feature spaces."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +16,13 @@ from priming.core.features.scales import CALIBRATION_CHUNK, CALIBRATION_SAMPLES
 from priming.core.losses import Frechet, Matched
 from priming.core.losses.frechet import FrechetSettings
 from priming.core.matching import DistributionMatching
+from priming.core.randomness import Draws
 from priming.core.recipe import PosttrainSettings
 from priming.core.task import Model, Task
 from priming.core.train.memory import even_parts, free_memory
 from priming.core.train.stage import Stage, add_stats
+
+Match = Callable[[Features], Matched]
 
 
 class Groups(NamedTuple):
@@ -55,8 +59,9 @@ class Posttrain(Stage):
         s = self.settings
         feature_bytes = sum(x.nbytes for x in self._real_features(self._load(np.zeros(1, int))).values())
         # Pair-RMS holds the references and reals of all groups; the Fréchet loss, all their active samples.
-        held = len(self.rows) if self.pooled or s.scale == "pair-rms" else 1
-        self.fit_memory(held * (2 * s.active + s.reference + s.real) * feature_bytes)
+        # Otherwise one group is held while the next is made.
+        held = len(self.rows) if self.pooled or s.scale == "pair-rms" else 2
+        self.prepare(held * (2 * s.active + s.reference + s.real) * feature_bytes)
         reused = s.steps * len(self.rows) * s.real > 2 * len(self.dataset)
         fits = len(self.dataset) * feature_bytes < 0.15 * free_memory(self.device)
         if reused and fits and not self.pooled:
@@ -85,42 +90,36 @@ class Posttrain(Stage):
     def accumulate(self, fetched: Groups, step: int) -> dict[str, Tensor]:
         s, draws = self.settings, self.draws(step)
         groups = fetched._replace(condition=self._embed(fetched.condition))
-        sums: dict[str, Tensor] = {}
         if self.pooled:
             # Every process computes the loss of the whole batch, and its own samples' part of the gradient.
             noise = self.model.noise(draws, "active", s.active)
-            add_stats(
-                sums, *self._descend(noise, groups.condition, self.matching.compare_moments, 1, True), 1
-            )
-            return sums
+            loss, stats = self._descend(noise, groups.condition, self.matching.compare_moments, 1, last=True)
+            return {"loss": loss.detach().float(), "frechet": stats["frechet"].float()}
+
+        sums: dict[str, Tensor] = {}
+        parts = even_parts(len(self.rows), max(1, self.micro_batch // s.active))
+        for part, match in zip(parts, self._matchers(groups, draws, parts), strict=True):
+            noise = self.model.noise(draws[part], "active", s.active)
+            weight = self.weight(len(noise))
+            loss, stats = self._descend(noise, take(groups.condition, part), match, weight, part == parts[-1])
+            add_stats(sums, loss, stats, weight)
+        return sums
+
+    def _matchers(self, groups: Groups, draws: Draws, parts: list[slice]) -> Iterator[Match]:
+        """Each part's loss against its references and reals, which are made when it is asked for."""
 
         def targets(part: slice) -> tuple[Features, Features]:
+            noise = self.model.noise(draws[part], "reference", self.settings.reference)
             some = groups.part(part)
-            reference = self._generate(
-                self.model.noise(draws[part], "reference", s.reference), some.condition
-            )
-            return reference, self._real_groups(some)
+            return self._generate(noise, some.condition), self._real_groups(some)
 
-        if s.scale == "pair-rms":  # The scale needs the references and reals of all groups.
-            everything = targets(slice(None))
-            shared_scales = self.matching.scales(*everything)
-
-        def match(active: Features, part: slice) -> Matched:
-            if s.scale == "pair-rms":
-                reference, real = ({name: x[part] for name, x in side.items()} for side in everything)
-                return self.matching.compare(active, reference, real, shared_scales)
-            reference, real = targets(part)
-            return self.matching.compare(active, reference, real, self.matching.scales(reference, real))
-
-        parts = even_parts(len(self.rows), max(1, self.micro_batch // s.active))
+        # Pair-RMS needs all groups at once. Calibrated scales let large maps be held a part at a time.
+        everything = targets(slice(None)) if self.settings.scale == "pair-rms" else None
+        shared = self.matching.scales(*everything) if everything else None
         for part in parts:
-            noise = self.model.noise(draws[part], "active", s.active)
-            weight, condition = self.weight(len(noise)), take(groups.condition, part)
-            matched = self._descend(
-                noise, condition, lambda x, p=part: match(x, p), weight, part == parts[-1]
-            )  # type: ignore[misc]
-            add_stats(sums, *matched, weight)
-        return sums
+            reference, real = (_rows(side, part) for side in everything) if everything else targets(part)
+            scales = shared or self.matching.scales(reference, real)
+            yield partial(self.matching.compare, reference=reference, real=real, scales=scales)
 
     def probe(self, samples: int) -> Features:
         condition = self._embed(self.dataset.load(np.zeros(samples, int)).condition)
@@ -131,7 +130,7 @@ class Posttrain(Stage):
         self,
         noise: Tensor,
         condition: Condition,
-        match: Callable[[Features], Matched],
+        match: Match,
         weight: float,
         last: bool,
     ) -> Matched:
@@ -235,6 +234,10 @@ class Posttrain(Stage):
 
 def _repeat(condition: Condition, samples: int) -> Condition:
     return map_condition(lambda x: x.repeat_interleave(samples, 0), condition)
+
+
+def _rows(features: Features, part: slice) -> Features:
+    return {name: x[part] for name, x in features.items()}
 
 
 def _grouped(features: Features, groups: int) -> Features:

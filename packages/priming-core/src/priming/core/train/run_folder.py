@@ -72,7 +72,7 @@ class RunFolder:
         return None
 
     def check_same_run(self, config: dict[str, Any], stored: dict[str, Any], recipe: Recipe) -> None:
-        """Refuse unless a run with `config` and `recipe` would have made the checkpoint described by `stored`."""
+        """Refuse unless a run with `config` and `recipe` would have made the checkpoint `stored`."""
         stage, step = stored["stage"], stored["step"]
         if stored["task"] != config["task"]:
             raise self._different(f"it is of the task {stored['task']}")

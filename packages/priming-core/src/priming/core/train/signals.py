@@ -13,9 +13,9 @@ ECHO_SECONDS = 1
 class Interrupted(Exception):
     """Training was stopped by a signal, and has saved."""
 
-    def __init__(self, number: int) -> None:
-        super().__init__(f"Stopped by {signal.Signals(number).name}.")
-        self.number = number
+    def __init__(self, received: list[int]) -> None:
+        self.number = received[0] if received else signal.SIGTERM  # Another process may have had it.
+        super().__init__(f"Stopped by {signal.Signals(self.number).name}.")
 
 
 @contextmanager

@@ -40,10 +40,6 @@ class Stage(ABC):
         if self.compiles is None:
             self.compiles = self.device.type == "cuda" and self.settings.steps >= COMPILE_FROM
         self.network: nn.Module = model.generator
-        if self.compiles:
-            self.network = torch.compile(self.network)  # type: ignore[assignment]
-        if distributed.world_size() > 1:
-            self.network = DistributedDataParallel(self.network, broadcast_buffers=False)
 
     @abstractmethod
     def fetch(self, step: int) -> Any:
@@ -59,7 +55,7 @@ class Stage(ABC):
 
     def start(self, state: dict[str, Any] | None) -> None:
         """Get ready for the first update, or for going on from what `state()` returned."""
-        self.fit_memory()
+        self.prepare()
 
     def state(self) -> dict[str, Any]:
         """What resuming needs besides weights and optimiser. Later updates leave the result unchanged."""
@@ -68,14 +64,21 @@ class Stage(ABC):
     def restore(self, state: dict[str, Any]) -> None:  # noqa: B027
         """Go back to what `state()` returned."""
 
-    def fit_memory(self, reserved: int = 0) -> None:
-        """Choose the micro-batch. All processes take the same, so their collectives come in one order."""
+    def prepare(self, reserved: int = 0) -> None:
+        """Wrap the generator, and choose the micro-batch that leaves `reserved` bytes free.
+
+        All processes take the same, so that their collectives come in one order.
+        """
         if self.settings.micro_batch is None:
             # A gradient, DDP's copy of it, and two moments.
             reserved += 4 * sum(p.nbytes for p in self.model.generator.parameters())
             with self.autocast():
                 fits = samples_that_fit(self.probe, self.device, reserved)
             self.micro_batch = distributed.least(fits, self.device)
+        if self.compiles:
+            self.network = torch.compile(self.network)  # type: ignore[assignment]
+        if distributed.world_size() > 1:
+            self.network = DistributedDataParallel(self.network, broadcast_buffers=False)
 
     def draws(self, step: int, rows: range | None = None) -> Draws:
         return Draws((self.recipe.seed, self.name, step), rows or self.rows, self.device)
