@@ -49,8 +49,15 @@ def test_assignments():
 
 
 def test_changing_a_kind_drops_the_old_kinds_settings():
-    recipe = load("tiny", "posttrain.objective.epsilon=0.05", "posttrain.objective.kind=energy")
-    assert recipe.posttrain.objective.kind == "energy"
+    assert load("demo", "posttrain.objective.kind=energy").posttrain.objective.kind == "energy"
+    assert load("demo", "posttrain.objective.kind=ot") == load("demo")
+    recipe = load("demo", "posttrain.objective.decay=0.5", "posttrain.objective.kind=frechet")
+    assert recipe.posttrain.objective.decay == 0.5
+
+
+def test_another_spelling_of_a_training_encoder_is_not_held_out():
+    with pytest.raises(UserError, match=r"training uses resnet18\.a1_in1k"):
+        load("demo", "evaluate.encoder.name=resnet18")
 
 
 @pytest.mark.parametrize(
@@ -65,6 +72,7 @@ def test_changing_a_kind_drops_the_old_kinds_settings():
         ("posttrain.objective.kind=mmd", "'ot', 'energy', 'laplacian', 'frechet'"),
         ("posttrain.encoders.7.size=1", "list position from 0 to 1"),
         ("evaluate.encoder.name=test_convnext", "must name another encoder"),
+        ("evaluate.encoder.name=resnet51", "no model called 'resnet51'"),
         ("seed", "KEY=VALUE"),
     ],
 )

@@ -39,7 +39,7 @@ def test_help_does_not_import_torch(arguments):
 
 def test_mistakes_give_one_message(tmp_path, command, finished_run):
     Path("empty").mkdir()
-    run = shutil.copytree(finished_run, tmp_path / "run")
+    run, finished_run = (shutil.copytree(finished_run, tmp_path / name) for name in ("run", "whole"))
     for file in run.rglob("*.safetensors"):
         file.write_bytes(file.read_bytes()[:5000])
     before = contents(run)
@@ -50,6 +50,9 @@ def test_mistakes_give_one_message(tmp_path, command, finished_run):
         (["train", "--recipe", "tiny", "--set", "device=cpu", "--processes", 5], "posttrain.groups = 4"),
         (["train", "--recipe", "tiny", "--out", run / "recipe.toml"], "is a file"),
         (["posttrain", "--recipe", "tiny"], "needs --init"),
+        (["evaluate", finished_run, "--set", "weights=online"], "can --set only"),
+        (["evaluate", finished_run, "--set", "evaluate.encoder.size=4"], "cannot run at size = 4"),
+        (["posttrain", "--init", finished_run / "model", "--out", finished_run / "model"], "already has"),
         (["sample", run], "is damaged"),
         (["sample", "nowhere"], "no model at nowhere"),
         (["sample", finished_run, "--class", "sneakers"], "Did you mean sneaker"),
@@ -80,6 +83,12 @@ def test_the_two_stages_apart_equal_train(command, finished_run, out):
 def test_a_runs_recipe_repeats_it(command, finished_run):
     command("train", "--recipe", finished_run / "recipe.toml", "--out", "again")
     assert_same_weights(Path("again"), finished_run)
+
+
+def test_a_faulty_encoder_stops_the_run_before_stage_one(command):
+    readouts = "posttrain.encoders.0.readouts=['mean_3']"
+    assert "cannot tile" in command("train", "--recipe=tiny", "--out=run", "--set", readouts, status=1).err
+    assert not contents(Path("run"))
 
 
 def test_init_must_have_the_same_classes(tmp_path, command, finished_run):
@@ -128,13 +137,15 @@ def test_evaluate_says_what_it_scored(command, finished_run):
     assert result["metrics"].keys() == {"fd", "precision", "recall"} and result["metrics"]["fd"] > 0
     assert (result["num_samples"], result["weights"]) == (100, "ema") and "bias" in result["note"]
     assert result["encoder"]["name"] == "test_convnext2 (random weights)"
-    assert result["reference"]["num_samples"] == 2000 and not result["reference"]["is_training_data"]
+    assert result["reference"]["num_samples"] == 2000 and result["reference"]["split"] == "held-out"
 
 
 def test_evaluate_on_the_users_data(tmp_path, command, finished_run):
     data = write_images(tmp_path / "data", {"a": 6, "b": 2})
     run = run_tiny(tmp_path / "run", "posttrain.steps=1", data=data)
     assert f"8 of {data} (the training data)" in command("evaluate", run, "--num", 8).out
+    (data / "a/0.png").unlink()
+    assert "may overlap the training data" in command("evaluate", run, "--num", 8).out
     alone = shutil.copytree(run / "model", tmp_path / "alone")
     assert "Give --data" in command("evaluate", alone, status=1).err
     assert "Fréchet" in command("evaluate", alone, "--data", data, "--num", 8).out

@@ -61,10 +61,22 @@ def test_a_class_with_no_readable_image_is_dropped_aloud(tmp_path, capsys):
     assert "photo.heic" in message and "gone.jpg" in message and "not classes: b" in message
 
 
-def test_splits_are_not_classes(tmp_path):
-    root = write_images(tmp_path / "data", {"train/a": 3, "train/b": 2, "test/a": 1, "test/b": 1})
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [("train", "val"), ("Training", "Testing"), ("seg_train", "seg_test"), ("train2017", "val2017")],
+)
+def test_splits_are_not_classes(tmp_path, train, test):
+    root = write_images(tmp_path / "data", {f"{train}/a": 3, f"{train}/b": 2, "annotations": 0})
+    assert sizes(read(root)) == {"a": 3, "b": 2} and not read(root, held_out=True).held_out
+    write_images(root, {f"{test}/a": 1, f"{test}/b": 1})
     assert sizes(read(root)) == {"a": 3, "b": 2} and sizes(read(root, held_out=True)) == {"a": 1, "b": 1}
-    assert sizes(read(write_images(tmp_path / "vehicles", {"train": 2, "bus": 1}))) == {"bus": 1, "train": 2}
+
+
+def test_a_train_can_be_a_vehicle(tmp_path):
+    counts = {"bullet_train": 1, "bus": 1, "train": 2}
+    assert sizes(read(write_images(tmp_path / "vehicles", counts))) == counts
+    with pytest.raises(UserError, match="a class or the training split"):
+        read(write_images(tmp_path / "unclear", {"train/a": 1, "extra/a": 1}))
 
 
 @pytest.mark.parametrize(

@@ -93,6 +93,11 @@ def test_running_out_of_iterations_is_reported():
     torch.testing.assert_close(solved.marginal_error, (solved.plan.sum(1) - 1 / 64).abs().max())
 
 
+@pytest.mark.parametrize("shape", [(1, 7), (7, 1), (5, 7)])
+def test_half_precision_costs_give_full_precision_plans(shape):
+    assert sinkhorn(torch.rand(shape).bfloat16(), 0.01).converged
+
+
 def test_a_nan_cost_fails_alone():
     cost = costs(5, 6, count=(3,))
     cost[1, 2, 3] = torch.nan

@@ -4,10 +4,12 @@ import pytest
 import torch
 
 import priming.imagenet
-from priming.core.evaluation import evaluate
+from priming.core.errors import UserError
+from priming.core.evaluation import compare, evaluate
 from priming.core.features import scales
-from priming.core.losses import objectives, solver
+from priming.core.losses import Frechet, OptimalTransport, objectives, solver
 from priming.core.train import loop
+from priming.core.train.compiling import compiles
 from priming.core.train.optimiser import Optimiser
 from priming.core.train.posttrain import Posttrain
 from priming.core.train.pretrain import Pretrain
@@ -46,9 +48,6 @@ def test_an_update_on_the_meta_device(tmp_path, monkeypatch, kind, settings):
 
 
 def test_code_that_reads_values_makes_no_tensor_on_the_default_device():
-    from priming.core.evaluation import compare
-    from priming.core.losses import Frechet, OptimalTransport
-
     active, reference, real = torch.randn(3, 2, 12, 4).requires_grad_()
     with torch.device("meta"):
         losses = [OptimalTransport(epsilon={0: 1, 1e-5: 1})(active, reference, real), Frechet()(active, real)]
@@ -71,6 +70,16 @@ def test_a_compiled_run_resumes_and_loads_without_compiling(tmp_path, monkeypatc
     )
     run_tiny(tmp_path / "run", "compile=true", "posttrain.steps=2")
     assert_same_weights(run_tiny(tmp_path / "run"), finished_run, 2e-4)
+
+
+def test_a_machine_that_cannot_compile(monkeypatch, capsys):
+    def broken(function):
+        raise RuntimeError("No working C++ compiler")
+
+    monkeypatch.setattr(torch, "compile", broken)
+    assert not compiles(None, torch.device("cuda"), 10**6) and "without it" in capsys.readouterr().err
+    with pytest.raises(UserError, match="compile=false"):
+        compiles(True, torch.device("cpu"), 1)
 
 
 @pytest.mark.gpu

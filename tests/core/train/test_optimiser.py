@@ -62,9 +62,9 @@ def test_a_short_runs_average_holds_its_late_weights(steps):
     average, online = nn.Linear(1, 1), nn.Linear(1, 1)
     for step in range(steps):
         nn.init.constant_(online.weight, (step + 1) / steps)
-        update_average(average, online, ema_decay(0.9999, step, steps))
+        update_average(average, online, ema_decay(0.9999, step))
     assert 0.9 < average.weight.item() < 1
 
 
-def test_the_papers_runs_keep_their_constant_decay():
-    assert ema_decay(0.9999, 0, 100_080) == 0.9999 and ema_decay(0.999, 0, 12_500) == 0.999
+def test_the_decay_settles_at_its_setting():
+    assert ema_decay(0.999, 0) == 0 and ema_decay(0.999, 20_000) == 0.999

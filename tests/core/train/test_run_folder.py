@@ -73,6 +73,12 @@ def test_someone_elses_files_are_not_overwritten(tmp_path, name):
     assert contents(tmp_path / "out") == {file: b"mine"}
 
 
+def test_kept_checkpoints_outlive_the_setting(tmp_path):
+    run_tiny(tmp_path / "run", "pretrain.steps=7", "posttrain.steps=0", "keep_every=3")
+    run = run_tiny(tmp_path / "run", "pretrain.steps=40", "posttrain.steps=0")
+    assert [step for _, step in RunFolder(run).checkpoints()] == [3, 6, 30, 40]
+
+
 def test_two_jobs_cannot_share_a_folder(run):
     with RunFolder(run).locked(), pytest.raises(UserError, match="Another job"):
         run_tiny(run)

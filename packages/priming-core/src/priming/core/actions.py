@@ -45,7 +45,11 @@ def plan_run(kind: type[Task], recipes: Path, request: Request) -> tuple[Task, P
     out = (request.out or Path("runs") / "-".join(part for part in parts if part)).expanduser()
 
     table = read_recipe(source, recipes)
-    continues = init is not None and init.expanduser().resolve() == out.resolve()
+    continues = (
+        init is not None
+        and init.expanduser().resolve() == out.resolve()
+        and bool(RunFolder(out).checkpoints())
+    )
     if init is not None:
         config = Snapshot.load(init, name).config
         if request.recipe is None:  # Then the model's own settings are the ones that suit it.
@@ -114,11 +118,12 @@ def score(
     weights: str | None,
     assignments: list[str],
 ) -> dict[str, Any]:
+    for assignment in assignments:
+        if not assignment.strip().startswith(("evaluate", "data", "device")):
+            raise UserError(f"evaluate can --set only evaluate.*, data.* and device, not {assignment!r}.")
     model = kind.model_type.load(source, weights)
-    table = assign(_recipe_of(source, model.config, data), "device", "auto")
+    table = _recipe_of(source, model.config, data) | {"device": "auto", "model": model.config["architecture"]}
     task = kind(validate(override(table, assignments), kind.recipe_type))
-    if task.recipe.to_table()["model"] != model.config["architecture"]:
-        raise UserError("A trained model's `model` settings cannot be changed.")
     return {"model": str(source), **evaluate(task, model.to(task.device), num, seed)}
 
 
@@ -126,14 +131,19 @@ def format_scores(result: dict[str, Any], as_json: bool) -> str:
     if as_json:
         return json.dumps(result)
     metrics, reference = result["metrics"], result["reference"]
-    seen = "the training data" if reference["is_training_data"] else "not the training set"
+    splits = {
+        "training": "the training data",
+        "held-out": "held out",
+        "unknown": "may overlap the training data",
+    }
+    split = splits[reference["split"]]
     lines = [
         f"Fréchet distance  {metrics['fd']:.4g}",
         f"precision         {metrics['precision']:.3f}",
         f"recall            {metrics['recall']:.3f}",
         f"samples           {result['num_samples']:,}, from the {result['weights']} weights",
-        f"reference         {reference['num_samples']:,} of {reference['name']} ({seen})",
-        f"encoder           {result['encoder']['name']} (not used in training)",
+        f"reference         {reference['num_samples']:,} of {reference['name']} ({split})",
+        f"encoder           {result['encoder']['name']} (held out)",
         result.get("note", ""),
     ]
     return printable("\n".join(lines).rstrip())

@@ -31,12 +31,13 @@ class Corruption(Settings):
 
 
 def default_level(resolution: int) -> float:
-    """The noise level that leaves as much of an image's coarse structure as the paper's 0.8 does at 256 px.
+    """The paper's 0.8 at 256 px, and less for smaller images, whose fewer pixels average less noise away.
 
-    Averaging over a share of the image divides the noise by the side length, so the odds `s / (1 - s)` are
-    kept in proportion to it.
+    The odds `s / (1 - s)` grow with the cube root of the side. That is a fit to the paper's value and to a
+    sweep at 32 px (`docs/results.md`), and not a law.
     """
-    return resolution / (resolution + 64)
+    odds = 4 * (resolution / 256) ** (1 / 3)
+    return odds / (1 + odds)
 
 
 class FixedNoise(Corruption):

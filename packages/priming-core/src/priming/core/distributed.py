@@ -69,10 +69,9 @@ def process_group(device: torch.device) -> Iterator[None]:
         yield
         return
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    try:
-        yield
-    finally:
-        dist.destroy_process_group()
+    yield
+    # Not after an error: the others may be waiting in a collective, and NCCL would wait for them in turn.
+    dist.destroy_process_group()
 
 
 def launch(processes: int, arguments: list[str]) -> int:

@@ -43,6 +43,7 @@ def evaluate(task: Task, model: Model, num: int | None = None, seed: int = 0) ->
     images = (model.codec.decode(model.codec.encode(data.to(device))) for data in stored)
     real = extract(encoder, images, len(indices), "Encoding real samples")
     generated = extract(encoder, samples, num, "Encoding generated samples")
+    trained_on = dataset.fingerprint == model.config["data"]["fingerprint"]
     result = {
         "metrics": compare(generated, real),
         "num_samples": num,
@@ -60,7 +61,7 @@ def evaluate(task: Task, model: Model, num: int | None = None, seed: int = 0) ->
             "name": dataset.name,
             "num_samples": len(real),
             "resolution": model.shape[-1],
-            "is_training_data": dataset.fingerprint == model.config["data"]["fingerprint"],
+            "split": "training" if trained_on else "held-out" if dataset.held_out else "unknown",
         },
     }
     if min(num, len(real)) < 10_000:

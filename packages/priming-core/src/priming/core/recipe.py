@@ -50,7 +50,7 @@ class StageSettings(Settings):
     steps: NonNegativeInt
     optimiser: OptimiserSettings
     ema: float = Field(default=0.9999, ge=0, lt=1)
-    """The decay of the weights' moving average. In a run too short for it, it is only an upper limit."""
+    """The decay that the weights' moving average warms up to."""
     micro_batch: PositiveInt | None = None
     """The most samples in one pass. By default, as many as fit. It does not change the result."""
 
@@ -103,7 +103,7 @@ class Recipe(Settings):
     @model_validator(mode="after")
     def _scores_are_held_out(self) -> Self:
         label = self.evaluate.encoder.label
-        if any(encoder.label == label for encoder in self.posttrain.encoders):
+        if label in [encoder.label for encoder in self.posttrain.encoders]:
             raise ValueError(f"training uses {label}, so evaluate.encoder.name must name another encoder")
         return self
 

@@ -44,7 +44,8 @@ def read_recipe(name: str | Path, folder: Path, base: Path = Path(), seen: tuple
 
 def override(table: Table, assignments: Iterable[str]) -> Table:
     """Apply `KEY=VALUE` assignments. A value is read as TOML, or failing that as text."""
-    for assignment in assignments:
+    # A new kind empties its table, so kinds come before the settings that belong to them.
+    for assignment in sorted(assignments, key=lambda a: not a.partition("=")[0].strip().endswith(".kind")):
         key, equals, text = (part.strip() for part in assignment.partition("="))
         if not equals or not key:
             raise UserError(f"--set takes KEY=VALUE, such as posttrain.steps=2000, not {assignment!r}.")
@@ -109,10 +110,9 @@ def flatten(table: Table, prefix: str = "") -> Table:
 
 def _merge(old: Any, new: Any) -> Any:
     """Tables are merged, unless they are of different kinds. Everything else is replaced."""
-    if not (isinstance(old, dict) and isinstance(new, dict)) or new.get("kind") not in (
-        None,
-        old.get("kind"),
-    ):
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    if "kind" in old and new.get("kind", old["kind"]) != old["kind"]:
         return new
     return old | {key: _merge(old.get(key), value) for key, value in new.items()}
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,7 +24,9 @@ LAYOUTS = (
     "Accepted layouts: a folder of images; a folder of class folders of images; "
     "or either of these inside train/, with val/ or test/ beside it."
 )
-HELD_OUT = ("val", "valid", "validation", "test")
+HELD_OUT = "val|valid|validation|test|testing|eval"
+SPLIT = r"(?i)(.*[-_ ])?({})([-_ ]?(set|data|images|\d+))?"
+"""Such as `train`, `seg_test`, `training_set` or `val2017`."""
 UNLABELLED = "all"
 FASHION = Path(__file__).parent / "fashion"
 FASHION_CLASSES = [
@@ -38,6 +41,7 @@ class LabelledImages(Dataset):
     def __init__(
         self,
         name: str,
+        held_out: bool,
         classes: list[str],
         labels: np.ndarray,
         pixels: np.ndarray,
@@ -45,6 +49,7 @@ class LabelledImages(Dataset):
         content: bytes,
     ) -> None:
         self.name, self.classes, self.groups, self.pixels, self.rows = name, classes, labels, pixels, rows
+        self.held_out = held_out
         identity = json.dumps(classes).encode() + labels.astype("<i8").tobytes() + content
         self.fingerprint = hashlib.sha256(identity).hexdigest()[:16]
 
@@ -64,14 +69,16 @@ def open_fashion(size: int, held_out: bool) -> LabelledImages:
     rows = np.arange(len(images))
     name = "Fashion-MNIST " + ("test images" if held_out else "training images")
     pixels = np.broadcast_to(images[..., None], (*images.shape, 3))
-    return LabelledImages(name, FASHION_CLASSES, rows % len(FASHION_CLASSES), pixels, rows, file.read_bytes())
+    return LabelledImages(
+        name, held_out, FASHION_CLASSES, rows % len(FASHION_CLASSES), pixels, rows, file.read_bytes()
+    )
 
 
 def open_folder(path: Path, size: int, held_out: bool, cache: Path | None) -> LabelledImages:
     if not path.is_dir():
         problem = "is a file, not a folder" if path.exists() else "does not exist"
         raise UserError(f"{path} {problem}. {LAYOUTS}")
-    root = _choose_split(path, held_out)
+    root, held_out = _choose_split(path, held_out)
     names = sorted(_image_names(root), key=lambda name: _portable(name).split("/"))
     if not names:
         raise UserError(f"There are no images in {root}. {LAYOUTS}")
@@ -94,19 +101,34 @@ def open_folder(path: Path, size: int, held_out: bool, cache: Path | None) -> La
         warn(f"These folders hold no usable image, and are not classes: {', '.join(empty)}")
     numbers = {name: number for number, name in enumerate(classes)}
     labels = np.array([numbers[owner] for owner in owners])
-    return LabelledImages(str(root), classes, labels, pixels, rows[usable], checksums[usable].tobytes())
+    if not loose:
+        say(f"{len(classes):,} classes in {root}: {', '.join(classes[:12])}{', ...' * (len(classes) > 12)}")
+    return LabelledImages(
+        str(root), held_out, classes, labels, pixels, rows[usable], checksums[usable].tobytes()
+    )
 
 
-def _choose_split(path: Path, held_out: bool) -> Path:
-    """Taking train/ and test/ for two classes would be wrong, and would train on the test images."""
-    folders = {entry.name.lower(): Path(entry.path) for entry in _entries(path) if entry.is_dir()}
-    splits = [folders[name] for name in HELD_OUT if name in folders]
-    training = folders.get("train") or folders.get("training")
-    if training is None or (len(folders) > 1 and not splits):  # Among other classes, a train is a vehicle.
-        return path
-    chosen = splits[0] if held_out and splits else training
-    say(f"Using {chosen}")
-    return chosen
+def _choose_split(path: Path, held_out: bool) -> tuple[Path, bool]:
+    """The folder to read, and whether it is held out. Splits taken for classes would leak test images."""
+    folders = [Path(entry.path) for entry in _entries(path) if entry.is_dir()]
+    training = [f for f in folders if re.fullmatch(SPLIT.format("train|training"), f.name) and _has_images(f)]
+    if not training:
+        return path, False
+    others = sorted((f for f in folders if f not in training and _has_images(f)), reverse=True)
+    splits = [f for f in others if re.fullmatch(SPLIT.format(HELD_OUT), f.name)]
+    nested = any("/" in name for name in _image_names(training[0]))
+    if not splits and not nested and len(others + training) > 1:  # Among classes, a train is a vehicle.
+        return path, False
+    if len(training) > 1 or (others and not splits):
+        raise UserError(
+            f"It is unclear whether {training[0]} is a class or the training split. "
+            "If it is the split, give it as --data. If it is a class, move its images out of its subfolders."
+        )
+    return (splits[0], True) if held_out and splits else (training[0], False)
+
+
+def _has_images(folder: Path) -> bool:
+    return any(_image_names(folder))
 
 
 def _entries(folder: Path) -> list[os.DirEntry[str]]:

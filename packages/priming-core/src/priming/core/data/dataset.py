@@ -36,11 +36,13 @@ class Dataset(ABC):
         name: says what this is, in messages and results.
         groups: `[samples]`; samples with the same number share a condition.
         fingerprint: changes when the content does, and not when it only moves.
+        held_out: whether this is a split that training never reads.
     """
 
     name: str
     groups: np.ndarray
     fingerprint: str
+    held_out: bool = False
 
     @abstractmethod
     def load(self, indices: np.ndarray) -> Batch:

@@ -1,7 +1,9 @@
 """timm models as functions of images in [0, 1]."""
 
 import math
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +14,25 @@ from torch import Tensor, nn
 from priming.core.errors import UserError
 
 
-def create_model(name: str, pretrained: bool | Path) -> nn.Module:
-    """A timm model without its classifier. Untrained weights are the same on every call."""
+def full_name(name: str) -> str:
+    """One spelling for each set of weights: `resnet18` is `resnet18.a1_in1k`."""
     import timm  # It takes seconds to import, and sampling does without it.
 
-    if ":" not in name and not timm.is_model(name):
-        raise UserError(f"timm has no model called {name!r}. timm.list_pretrained() gives the names.")
+    name = re.sub(r"^hf[-_]hub:timm/", "", name)
+    if ":" in name:
+        return name
+    if timm.is_model(name):
+        with suppress(RuntimeError):  # An unknown tag.
+            tag = getattr(timm.get_pretrained_cfg(name), "tag", None)
+            return name.partition(".")[0] + (f".{tag}" if tag else "")
+    raise UserError(f"timm has no model called {name!r}; timm.list_pretrained() gives the names")
+
+
+def create_model(name: str, pretrained: bool | Path) -> nn.Module:
+    """A timm model without its classifier. Untrained weights are the same on every call."""
+    import timm
+
+    name = full_name(name)
     options: dict[str, Any] = {"num_classes": 0, "pretrained": pretrained is not False}
     if isinstance(pretrained, Path):
         options["pretrained_cfg_overlay"] = {"file": str(pretrained)}

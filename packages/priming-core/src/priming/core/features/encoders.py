@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, Posit
 from torch import Tensor, nn
 
 from priming.core.errors import UserError
-from priming.core.features.backbones import TimmBackbone, create_model
+from priming.core.features.backbones import TimmBackbone, create_model, full_name
 from priming.core.features.readouts import Readout, read_out
 from priming.core.settings import Settings
 
@@ -83,9 +83,17 @@ class EncoderSettings(Settings):
     def build(self) -> Encoder:
         network = self.name if self.name == "pixels" else create_model(self.name, self.pretrained)
         encoder = Encoder(network, **self.model_dump(exclude={"name", "pretrained"}))
+        try:
+            if self.name != "pixels":
+                encoder.network(torch.zeros(1, 3, 8, 8))
+        except (RuntimeError, AssertionError, ValueError) as error:
+            raise UserError(f"The encoder {self.name} cannot run at size = {self.size}: {error}") from None
         return encoder.to(memory_format=torch.channels_last)
 
     @property
     def label(self) -> str:
         """The name for results, which must not pass random weights off as trained ones."""
-        return self.name if self.pretrained else f"{self.name} (random weights)"
+        if self.name == "pixels":
+            return self.name
+        name = full_name(self.name)
+        return name if self.pretrained else f"{name.partition('.')[0]} (random weights)"

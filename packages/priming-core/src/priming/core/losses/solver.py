@@ -72,7 +72,7 @@ def _solve(
     """Halve epsilon down to its value, carrying the potentials along, and finish with Newton's method."""
     count, n, m = cost.shape
     if n == 1 or count == 0:
-        return 0 * cost + 1 / m, cost.new_zeros(count, dtype=torch.long)
+        return 0 * cost.to(dtype) + 1 / m, cost.new_zeros(count, dtype=torch.long)
     logits = cost.to(torch.float64, copy=True, memory_format=torch.contiguous_format).neg_()
     logits -= logits.amax(2, keepdim=True)
     logits -= logits.amax(1, keepdim=True)

@@ -7,13 +7,9 @@ POWER = 17
 """The warm-up averages roughly the last 5% of the run so far (Karras et al., 2024, power function EMA)."""
 
 
-def ema_decay(decay: float, step: int, steps: int) -> float:
-    """The decay for update `step` (from 0) of `steps`.
-
-    It is constant if the stage is long enough to leave under 2% of the starting weights in the average.
-    Otherwise it warms up, so that a short run's average is not mostly untrained weights.
-    """
-    return decay if decay**steps < 0.02 else min(decay, (step / (step + 1)) ** POWER)
+def ema_decay(limit: float, step: int) -> float:
+    """The decay for update `step` (from 0). It warms up, so the average holds no untrained weights."""
+    return min(limit, (step / (step + 1)) ** POWER)
 
 
 @torch.no_grad()

@@ -98,6 +98,7 @@ class Trainer:
         start, checkpoint = self.find_start()
         distributed.least(0, self.task.device)  # Every process has read the folder before any writes to it.
         self._build_models(start)
+        self.kept: list[list[str | int]] = checkpoint["kept"] if checkpoint else []
         stage_name, step = self.config["stage"], self.config["step"]
         if checkpoint:
             say(f"Resuming from {checkpoint['path']}")
@@ -182,7 +183,7 @@ class Trainer:
                     )
                 figures["lr"] = settings.optimiser.rate(step, settings.steps)
                 optimiser.step(figures["lr"])
-                decay = ema_decay(settings.ema, step, settings.steps)
+                decay = ema_decay(settings.ema, step)
                 update_average(self.ema.generator, self.online.generator, decay)
 
                 done, stop = step + 1, figures.pop("stop")
@@ -193,7 +194,9 @@ class Trainer:
                     warned = True
                 if self.leads:
                     self.tracker.log(stage.name, done, figures)
-                    if stop or done == settings.steps or done % recipe.checkpoint_every == 0:
+                    if keep := recipe.keep_every and done % recipe.keep_every == 0:
+                        self.kept.append([stage.name, done])
+                    if stop or keep or done == settings.steps or done % recipe.checkpoint_every == 0:
                         self._save(stage, optimiser)
                     if done == settings.steps or done % recipe.sample_every == 0:
                         self._show()
@@ -214,9 +217,9 @@ class Trainer:
 
     def _save(self, stage: Stage, optimiser: Optimiser) -> None:
         snapshot = self._snapshot()
-        state = {"optimiser": optimiser.state_dict(), "stage": stage.state()}
+        state = {"optimiser": optimiser.state_dict(), "stage": stage.state(), "kept": self.kept}
         tree = {"config": self.config, **snapshot.weights, **state}
-        self.folder.save(stage.name, self.config["step"], tree, self.recipe.keep_every)
+        self.folder.save(stage.name, self.config["step"], tree)
         snapshot.save(self.folder.path / "model")
 
     def _show(self) -> None:

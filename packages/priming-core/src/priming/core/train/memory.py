@@ -33,10 +33,7 @@ def activation_bytes(forward: Callable[[int], object]) -> int:
         def note(tensor: Tensor) -> None:
             storages[id(tensor.untyped_storage())] = tensor.untyped_storage()
 
-        with (
-            torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)),
-            torch.compiler.set_stance("force_eager"),
-        ):
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)):
             forward(samples)
         return sum(storage.nbytes() for storage in storages.values())
 

@@ -50,14 +50,12 @@ class Posttrain(Stage):
         built = Frechet(objective.decay) if isinstance(objective, FrechetSettings) else objective
         self.pooled = isinstance(built, Frechet)
         self.matching = DistributionMatching(task.encoders(), built, self.settings.scale).to(self.device)
-        if self.compiles:
-            for encoder in self.matching.encoders:
-                encoder.compile()
         self.cache: Features | None = None
+        # Encoding a sample now also shows up a faulty encoder before stage 1 has run.
+        self.feature_bytes = sum(x.nbytes for x in self._features_of(np.zeros(1, int)).values())
 
     def start(self, state: dict[str, Any] | None) -> None:
-        s = self.settings
-        feature_bytes = sum(x.nbytes for x in self._real_features(self._load(np.zeros(1, int))).values())
+        s, feature_bytes = self.settings, self.feature_bytes
         # Pair-RMS holds the references and reals of all groups; the Fréchet loss, all their active samples.
         # Otherwise one group is held while the next is made.
         held = len(self.rows) if self.pooled or s.scale == "pair-rms" else 2
@@ -72,6 +70,12 @@ class Posttrain(Stage):
             self._warm_up(s.objective.warmup)
         elif s.scale == "calibrated":
             self._calibrate()
+        if self.compiles:
+            # Encoders share one `forward`, which is compiled for each with and without a graph, in two sizes.
+            config = torch._dynamo.config
+            config.recompile_limit = max(config.recompile_limit, 8 * len(self.matching.encoders))
+            for encoder in self.matching.encoders:
+                encoder.compile()
 
     def state(self) -> dict[str, Any]:
         return self.matching.get_extra_state()

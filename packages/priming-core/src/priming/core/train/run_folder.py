@@ -17,7 +17,8 @@ from priming.core.storage import DamagedFile, load_tree, save_tree, write_text
 
 CHECKPOINT = re.compile(r"(pretrain|posttrain)-(\d+)\.safetensors")
 HEADER = "# A Priming run, with every setting resolved. `--recipe` accepts this file.\n"
-OUTPUTS = ("recipe.toml", "metrics.jsonl", "progress.png", "checkpoints", "samples", "model")
+OUTPUTS = ("recipe.toml", "metrics.jsonl", "progress.png", "checkpoints", "samples")
+MODEL_FILES = ("model", "model.safetensors", "config.json")
 
 
 def is_run_recipe(file: Path) -> bool:
@@ -99,20 +100,18 @@ class RunFolder:
     def write_recipe(self, recipe: Recipe) -> None:
         write_text(self.path / "recipe.toml", HEADER + tomli_w.dumps(recipe.to_table()))
 
-    def save(self, stage: str, step: int, tree: dict[str, Any], keep_every: int | None) -> Path:
-        """Write a checkpoint. The one before it, stage 1's last, and multiples of `keep_every` stay."""
-        path = self.path / "checkpoints" / f"{stage}-{step:08d}.safetensors"
-        save_tree(path, tree)
+    def save(self, stage: str, step: int, tree: dict[str, Any]) -> None:
+        """Write a checkpoint. The one before it, stage 1's last, and those that `tree["kept"]` names stay."""
+        save_tree(self.path / "checkpoints" / f"{stage}-{step:08d}.safetensors", tree)
         earlier = {at: file for at, file in self.checkpoints().items() if at < (STAGES.index(stage), step)}
         kept = {max(earlier, default=None), max((at for at in earlier if at[0] == 0), default=None)}
         for at, file in earlier.items():
-            if at not in kept and not (keep_every and at[1] % keep_every == 0):
+            if at not in kept and [STAGES[at[0]], at[1]] not in tree["kept"]:
                 file.unlink()
-        return path
 
     def _check_unused(self) -> None:
         """A start that ended before its first checkpoint holds nothing to lose. Anything else does."""
-        for name in ["model"] if is_run_recipe(self.path / "recipe.toml") else OUTPUTS:
+        for name in MODEL_FILES + (() if is_run_recipe(self.path / "recipe.toml") else OUTPUTS):
             if (self.path / name).exists():
                 raise UserError(
                     f"{self.path} already has {name}, and no checkpoint to resume from. "
@@ -122,5 +121,5 @@ class RunFolder:
     def _different(self, reason: str) -> UserError:
         return UserError(
             f"{self.path} holds a different run: {reason}.\nNothing was changed. Use another --out, "
-            f"with --init {self.path} to start from that run's weights."
+            f"with --init {self.path} to start from that run's weights if the model and classes are the same."
         )

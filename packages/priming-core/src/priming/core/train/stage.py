@@ -14,10 +14,8 @@ from priming.core.data.dataset import Batch, map_condition
 from priming.core.precision import autocast, wants_bf16
 from priming.core.randomness import Draws
 from priming.core.task import Model, Task
+from priming.core.train.compiling import compiles
 from priming.core.train.memory import samples_that_fit
-
-COMPILE_FROM = 2000
-"""A shorter stage does not win back the time that compiling takes."""
 
 
 class Stage(ABC):
@@ -36,9 +34,7 @@ class Stage(ABC):
         self.bf16 = wants_bf16(self.recipe.precision, self.device)
         self.batch, self.rows = batch, distributed.share(batch)
         self.micro_batch = self.settings.micro_batch or 1
-        self.compiles = self.recipe.compile
-        if self.compiles is None:
-            self.compiles = self.device.type == "cuda" and self.settings.steps >= COMPILE_FROM
+        self.compiles = compiles(self.recipe.compile, self.device, self.settings.steps)
         self.network: nn.Module = model.generator
 
     @abstractmethod
