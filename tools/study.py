@@ -45,13 +45,16 @@ def priming(
     rule: Annotated[list[str], typer.Option(help="OPTIMISER:LR for stage 2 alone.")] = [  # noqa: B006
         *("adamw:0.002", "adamw:0.005", "adamw:0.012", "muon:0.01"),
     ],
+    updates: Annotated[
+        int | None, typer.Option(help="For stage 2 alone. By default, as many as fit.")
+    ] = None,
     set_: Sets = None,
 ) -> None:
     """The demo, against stage 2 alone with as many updates as fit in the demo's time."""
     rows = {"Both stages": measure(out / "primed", set_ or [])}
     log = [json.loads(line) for line in (out / "primed/metrics.jsonl").read_text().splitlines()]
     second = [line["seconds"] for line in log if line["stage"] == "posttrain"]
-    steps = round(len(second) * sum(line["seconds"] for line in log) / sum(second))
+    steps = updates or round(len(second) * sum(line["seconds"] for line in log) / sum(second))
     for name, lr in (each.split(":") for each in rule):
         alone = [
             "pretrain.steps=0",

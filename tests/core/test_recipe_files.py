@@ -34,6 +34,11 @@ def test_a_file_saved_by_windows():
     assert load("r.toml").description == "café"
 
 
+def test_the_noise_level_follows_the_resolution_and_is_recorded():
+    levels = [load("small", f"model.resolution={side}").pretrain.corruption.level for side in (32, 256)]
+    assert levels == [0.6667, 0.8]
+
+
 def test_assignments():
     recipe = load(
         "tiny",

@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from pydantic import ValidationInfo, field_validator
 from torch import Tensor
 
+from priming.core.corruption import FixedNoise, default_level
 from priming.core.errors import UserError
 from priming.core.pictures import save_grid
 from priming.core.randomness import Draws
-from priming.core.recipe import DataSettings, Recipe
+from priming.core.recipe import DataSettings, PretrainSettings, Recipe
 from priming.core.task import Task
 from priming.imagenet.data import UNLABELLED, LabelledImages, open_fashion, open_folder
 from priming.imagenet.generator import Architecture
@@ -29,6 +31,15 @@ class ImageData(DataSettings):
 class ImageRecipe(Recipe):
     model: Architecture
     data: ImageData = ImageData()
+
+    @field_validator("pretrain")
+    @classmethod
+    def _state_the_level(cls, stage: PretrainSettings, info: ValidationInfo) -> PretrainSettings:
+        """So that a run records the noise level that followed from its resolution."""
+        if stage.corruption != FixedNoise() or "model" not in info.data:
+            return stage
+        level = round(default_level(info.data["model"].resolution), 4)
+        return stage.model_copy(update={"corruption": FixedNoise(level=level)})
 
 
 class ImageTask(Task[ImageRecipe, LabelledImages, ImageModel]):

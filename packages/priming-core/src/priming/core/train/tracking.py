@@ -11,7 +11,8 @@ import numpy as np
 from priming.core.recipe import STAGES
 from priming.core.storage import atomic, write_text
 
-POINTS = 400
+POINTS = 200
+"""A curve shows the means of at most this many runs of updates."""
 
 
 class Tracker:
@@ -64,4 +65,5 @@ def headline(figures: dict[str, float]) -> str:
 
 
 def _thin(values: "array[float]") -> np.ndarray:
-    return np.array([part.mean() for part in np.array_split(np.array(values), min(POINTS, len(values)))])
+    size = -(-len(values) // POINTS)
+    return np.array([np.mean(values[start : start + size]) for start in range(0, len(values), size)])
