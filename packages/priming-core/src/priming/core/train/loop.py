@@ -156,11 +156,8 @@ class Trainer:
                 model.generator.load_state_dict(start.weights[which])
 
     def _run_stage(self, stage: Stage, checkpoint: dict[str, Any] | None) -> None:
-        recipe, settings, first = (
-            self.recipe,
-            stage.settings,
-            checkpoint["config"]["step"] if checkpoint else 0,
-        )
+        recipe, settings = self.recipe, stage.settings
+        first = checkpoint["config"]["step"] if checkpoint else 0
         optimiser = Optimiser(self.online.generator, settings.optimiser, stage.bf16)
         stage.start(checkpoint["stage"] if checkpoint else None)
         if checkpoint:
