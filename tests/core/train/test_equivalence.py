@@ -137,8 +137,8 @@ def test_running_out_of_memory_halves_the_micro_batch(tmp_path, monkeypatch, var
     settings, whole = variant
     descend = Posttrain._descend
 
-    def greedy(self, *arguments):
-        matched = descend(self, *arguments)
+    def greedy(self, *arguments, **options):
+        matched = descend(self, *arguments, **options)
         if self.micro_batch > 8:
             raise torch.OutOfMemoryError
         return matched

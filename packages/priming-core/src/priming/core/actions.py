@@ -80,6 +80,8 @@ def train(kind: type[Task], recipes: Path, request: Request, processes: int | No
     """Carry out `train`, `pretrain` or `posttrain`, and return the exit status."""
     task, out = plan_run(kind, recipes, request)
     last = "pretrain" if request.verb == "pretrain" else "posttrain"
+    if request.data and not (request.recipe or request.init) and task.device.type == "cpu" and task.dataset:
+        say("The default recipe for your own data is sized for a GPU. On a CPU, --recipe demo takes minutes.")
     if not distributed.under_torchrun():
         if processes is None:
             gpus = torch.cuda.device_count() if task.device.type == "cuda" else 1
