@@ -43,7 +43,7 @@ def table(heading: str, rows: dict[str, dict[str, Any]]) -> None:
 def priming(
     out: Path = Path("runs/study-priming"),
     rule: Annotated[list[str], typer.Option(help="OPTIMISER:LR for stage 2 alone.")] = [  # noqa: B006
-        *("adamw:0.002", "adamw:0.005", "adamw:0.012", "muon:0.01"),
+        *("adamw:0.002", "adamw:0.005", "adamw:0.012", "muon:0.005", "muon:0.01", "muon:0.02"),
     ],
     updates: Annotated[
         int | None, typer.Option(help="For stage 2 alone. By default, as many as fit.")
