@@ -3,11 +3,12 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from torch import Tensor
 
 from priming.core.errors import UserError
+from priming.core.recipe import Weights
 from priming.core.storage import (
     FORMAT_VERSION,
     DamagedFile,
@@ -18,7 +19,7 @@ from priming.core.storage import (
     write_text,
 )
 
-WEIGHTS = ("ema", "online")
+WEIGHTS = get_args(Weights)
 
 
 @dataclass

@@ -94,13 +94,14 @@ class Posttrain(Stage):
     def accumulate(self, fetched: Groups, step: int) -> dict[str, Tensor]:
         s, draws = self.settings, self.draws(step)
         groups = fetched._replace(condition=self._embed(fetched.condition))
+        sums: dict[str, Tensor] = {}
         if self.pooled:
             # Every process computes the loss of the whole batch, and its own samples' part of the gradient.
             noise = self.model.noise(draws, "active", s.active)
             loss, stats = self._descend(noise, groups.condition, self.matching.compare_moments, 1, last=True)
-            return {"loss": loss.detach().float(), "frechet": stats["frechet"].float()}
+            add_stats(sums, loss, stats, 1)
+            return sums
 
-        sums: dict[str, Tensor] = {}
         parts = even_parts(len(self.rows), max(1, self.micro_batch // s.active))
         for part, match in zip(parts, self._matchers(groups, draws, parts), strict=True):
             noise = self.model.noise(draws[part], "active", s.active)
@@ -190,12 +191,9 @@ class Posttrain(Stage):
 
     def _features_of(self, indices: np.ndarray) -> Features:
         if self.cache is None:
-            return self._real_features(self._load(indices))
+            return self._real_features(self.dataset.load(indices).data)
         rows = torch.from_numpy(indices).to(self.device)
         return {name: x.index_select(0, rows) for name, x in self.cache.items()}
-
-    def _load(self, indices: np.ndarray) -> Tensor:
-        return self.dataset.load(indices).data
 
     @torch.no_grad()
     def _embed(self, condition: Condition) -> Condition:
