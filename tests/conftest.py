@@ -1,9 +1,13 @@
 import os
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
 
+from priming.core.cli import main
+from priming.core.downloads import Download
 from support import run_tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -39,3 +43,36 @@ def device(request):
 def finished_run(tmp_path_factory, private_cache):
     """The tiny recipe, uninterrupted. Copy it before changing it."""
     return run_tiny(tmp_path_factory.mktemp("finished") / "run")
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs `priming imagenet ...` in this process. Any exception that would be a traceback fails the test."""
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["priming", "imagenet", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit_:
+            main()
+        output = capsys.readouterr()
+        assert exit_.value.code == status, output.err
+        return output
+
+    return run
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Stands in for every download. Put a file at `hub / its name`; any other is refused as gated."""
+    folder = tmp_path / "hub"
+    folder.mkdir()
+
+    def fetch(download):
+        if not (path := folder / Path(download.file).name).exists():
+            raise OSError("401: the repository is gated")
+        return path
+
+    monkeypatch.setattr(Download, "_from_hub", fetch)
+    monkeypatch.setattr(Download, "_from_web", fetch)
+    monkeypatch.setattr(Download, "cached", lambda self: None)
+    return folder

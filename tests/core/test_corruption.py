@@ -27,7 +27,7 @@ def test_fixed_noise_follows_the_resolution_unless_set(device):
 
 
 def test_logit_normal_has_the_moments_of_its_closed_form(device):
-    mixed, weight = zeros_into_ones(LogitNormal(), 20_000, 1, device)
+    mixed, weight, _ = zeros_into_ones(LogitNormal(), 20_000, 1, device)
     assert mixed.mean().item() == pytest.approx(0.6690, abs=0.005)
     assert weight.mean().item() == pytest.approx(2.9635, abs=0.06)
 

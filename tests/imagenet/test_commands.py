@@ -10,24 +10,7 @@ import torch
 from PIL import Image
 
 import priming.imagenet
-from priming.core.cli import main
 from support import assert_same_weights, contents, metrics_of, run_process, run_tiny, write_images
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    """Runs `priming imagenet ...` in this process. Any exception that would be a traceback fails the test."""
-
-    def run(*arguments, status=0):
-        capsys.readouterr()
-        monkeypatch.setattr(sys, "argv", ["priming", "imagenet", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit_:
-            main()
-        output = capsys.readouterr()
-        assert exit_.value.code == status, output.err
-        return output
-
-    return run
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["imagenet", "train", "--help"], ["imagenet", "recipes"]])

@@ -7,12 +7,12 @@ import torch
 
 import priming.imagenet
 from priming.core.errors import UserError
-from priming.imagenet.data import FASHION, open_fashion, open_folder
+from priming.imagenet.data import FASHION, open_fashion, open_images
 from support import run_tiny, write_images
 
 
 def read(root, held_out=False):
-    return open_folder(root, 16, held_out, None)
+    return open_images(root, 16, held_out, None)
 
 
 def sizes(dataset):

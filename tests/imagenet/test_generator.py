@@ -1,62 +1,48 @@
-import re
-
-import numpy as np
 import pytest
 import torch
 
+import priming.imagenet
 from priming.core.corruption import FixedNoise
 from priming.core.losses.reconstruction import reconstruction_loss
 from priming.core.nn.patches import unpatchify
 from priming.core.precision import full_precision
+from priming.core.storage import renamed
 from priming.core.train.optimiser import Optimiser, OptimiserSettings
 from priming.imagenet.generator import Architecture, Generator
+from priming.imagenet.released import RENAMES
 from support import golden, relative_error, shared
-
-RENAMES = {
-    r"^net\.|\.linear(?=\.(weight|bias)$)": "",
-    r"x_embedder\.proj1": "patch_embed",
-    r"x_embedder\.proj2": "patch_widen",
-    r"y_embedder\.embedding_table\.embedding": "label_embed",
-    r"final_layer\.norm": "final_norm",
-    r"final_layer\.linear": "final",
-}
 
 
 def our_name(name):
-    for pattern, replacement in RENAMES.items():
-        name = re.sub(pattern, replacement, name)
-    return name
+    return next(iter(renamed({name: None}, RENAMES)))
 
 
-@pytest.fixture
-def reference():
-    stored = torch.load(shared("golden/imagenet/generator_pretrained.pth"), weights_only=True)
-    generator = Generator(Architecture(resolution=24, patch=4, width=56, depth=2, heads=2), 10)
-    generator.load_state_dict({our_name(name): x for name, x in stored["model"].items()})
-    return generator
-
-
-def test_golden_output(device, reference):
+@pytest.mark.parametrize("weights", ["online", "ema"])
+@pytest.mark.parametrize("stage", ["pretrained", "posttrained"])
+def test_the_authors_checkpoints_give_their_outputs(device, stage, weights):
     vectors, _ = golden("imagenet/generator_io")
+    model = priming.imagenet.load(shared(f"golden/imagenet/generator_{stage}.pth"), weights, device)
     with full_precision(device):
-        output = reference.to(device)(vectors["noise"].to(device), vectors["labels"].to(device))
-    assert relative_error(output, vectors["pretrained.online"]) < 2e-5
+        output = model.generator(vectors["noise"].to(device), vectors["labels"].to(device))
+    assert relative_error(output, vectors[f"{stage}.{weights}"]) < 2e-5
+    assert f"{model.config['stage']}ed" == stage
+    assert ("resnet-mae" in model.config["training_encoders"]) == (stage == "posttrained")
 
 
-def test_golden_training_step(reference):
+def test_golden_training_step():
     vectors, config = golden("imagenet/generator_io")
-    allowed = [np._core.multiarray._reconstruct, np.ndarray, np.dtype, np.dtypes.UInt32DType]
-    with torch.serialization.safe_globals(allowed):
-        stored = torch.load(shared("golden/imagenet/generator_posttrained.pth"), weights_only=True)
-    reference.load_state_dict({our_name(name): x for name, x in stored["model"].items()})
+    reference = priming.imagenet.load(shared("golden/imagenet/generator_posttrained.pth"), "online").generator
     clean = vectors["train.images"]
-    corrupted, weight = FixedNoise(level=0.8)(clean, vectors["train.noise"], None)
+    corrupted, weight, _ = FixedNoise(level=0.8)(clean, vectors["train.noise"], None)
     loss, _ = reconstruction_loss(reference(corrupted, vectors["labels"]), clean, weight, adaptive=True)
     loss.backward()
     assert relative_error(loss, vectors["train.loss"]) < 2e-5
     parameters = dict(reference.named_parameters())
-    for name in stored["model"]:
-        assert relative_error(parameters[our_name(name)].grad, vectors[f"train.grad.{name}"]) < 2e-5, name
+    wanted = {
+        our_name(k.removeprefix("train.grad.")): x for k, x in vectors.items() if k.startswith("train.grad.")
+    }
+    for name, parameter in parameters.items():
+        assert relative_error(parameter.grad, wanted[name]) < 2e-5, name
 
     muon = Optimiser(reference, OptimiserSettings(name="muon", lr=1), False).rules[0]
     assert set(muon.param_groups[0]["params"]) == {parameters[our_name(n)] for n in config["muon_parameters"]}

@@ -20,8 +20,8 @@ PICTURE = Image.fromarray(QUADRANTS.repeat(32, 0).repeat(32, 1))
 
 def saved(image, kind, **options):
     image.save(file := io.BytesIO(), kind, **options)
-    file.seek(0)
-    return file
+
+    return file.getvalue()
 
 
 def assert_shows(file, expected=QUADRANTS):
@@ -91,7 +91,7 @@ def test_any_size_gives_the_papers_resize_and_crop(height, width):
 def test_real_photos_decode():
     with tarfile.open(shared("data/photos/imagenet-sample.tar")) as tar:
         photos = [member for member in tar if member.name.lower().endswith((".jpg", ".jpeg"))][:40]
-        assert photos and all(decode(tar.extractfile(photo), 32).pixels.std() > 5 for photo in photos)
+        assert photos and all(decode(tar.extractfile(photo).read(), 32).pixels.std() > 5 for photo in photos)
 
 
 class Folder:
@@ -104,7 +104,7 @@ class Folder:
         """Compare the cache with the files, and return the names that had to be decoded."""
         self.decoded.clear()
         names = sorted(os.listdir(self.root))  # noqa: PTH208
-        pixels, rows, _ = cache_images(self.root, names, 8, self.cache)
+        pixels, rows, _ = cache_images(self.root, lambda: names, 8, self.cache)
         assert np.array_equal(pixels[rows], np.stack([Image.open(self.root / name) for name in names]))
         return sorted(self.decoded)
 
@@ -144,6 +144,6 @@ def test_unreadable_files_are_named_and_counted_every_time(tmp_path, capsys):
     (root / "empty.jpg").touch()
     (root / "cut.jpg").write_bytes(saved(PICTURE, "JPEG").read()[:-60])
     for _ in range(2):
-        assert cache_images(root, ["0.png", "cut.jpg", "empty.jpg"], 8).rows.tolist() == [0, -1, -1]
+        assert cache_images(root, lambda: ["0.png", "cut.jpg", "empty.jpg"], 8).rows.tolist() == [0, -1, -1]
         message = capsys.readouterr().err
         assert "2 files" in message and "cut.jpg" in message and "empty.jpg" in message

@@ -5,15 +5,15 @@ import torch
 
 import priming.imagenet
 from priming.core.errors import UserError
-from priming.core.evaluation import compare, evaluate
+from priming.core.evaluation.scorer import Scorer
 from priming.core.features import scales
-from priming.core.losses import Frechet, OptimalTransport, objectives, solver
+from priming.core.losses import Frechet, OptimalTransport
+from priming.core.metrics.coverage import precision_recall
 from priming.core.train import loop
 from priming.core.train.compiling import compiles
 from priming.core.train.optimiser import Optimiser
 from priming.core.train.posttrain import Posttrain
 from priming.core.train.pretrain import Pretrain
-from priming.core.train.run_folder import RunFolder
 from support import assert_same_weights, metrics_of, run_process, run_tiny, tiny_command, tiny_task
 
 SETTINGS = [
@@ -29,15 +29,10 @@ SETTINGS = [
 
 @pytest.mark.parametrize("settings", SETTINGS)
 @pytest.mark.parametrize("kind", [Pretrain, Posttrain])
-def test_an_update_on_the_meta_device(tmp_path, monkeypatch, kind, settings):
+def test_an_update_on_the_meta_device(kind, settings):
     """Data arrives on the CPU, and anything that stays there clashes with the meta tensors."""
-
-    def shapes_only(cost, *_):  # The solver branches on values. The next test covers it.
-        return solver.Transport(cost.detach(), *[cost.new_zeros(cost.shape[:-2], dtype=torch.bool)] * 3)
-
-    monkeypatch.setattr(objectives, "sinkhorn", shapes_only)
     task = tiny_task("posttrain.scale=pair-rms", *settings)
-    model = task.model_type(loop.Trainer(task, RunFolder(tmp_path)).config).to("meta")
+    model = task.model_type(loop.describe(task)).to("meta")
     stage = kind(task, model)
     stage.start(None)
     figures = stage.accumulate(stage.fetch(0), 0)
@@ -53,7 +48,7 @@ def test_code_that_reads_values_makes_no_tensor_on_the_default_device():
         losses = [OptimalTransport(epsilon={0: 1, 1e-5: 1})(active, reference, real), Frechet()(active, real)]
         sum(matched.loss for matched in losses).backward()
         scales.Calibration().observe({"x": real})
-        assert compare(active[0], real[0])["fd"] > 0
+        assert precision_recall(active[0], real[0])[0] > 0
     assert all(x.is_cpu for matched in losses for x in (matched.loss, *matched.stats.values()))
 
 
@@ -90,7 +85,8 @@ def test_cuda_trains_resumes_and_scores(tmp_path, settings):
     run_tiny(tmp_path / "run", "device=cuda", *settings, "posttrain.steps=5")
     run = run_tiny(tmp_path / "run", "device=cuda", *settings)
     model = priming.imagenet.load(run, device="cuda")
-    assert model.sample().is_cuda and evaluate(tiny_task(), model)["metrics"]["fd"] > 0
+    assert model.sample().is_cuda
+    assert Scorer(tiny_task("device=cuda"), model).score_model(model, [0])["metrics"]["fd"] > 0
 
 
 @pytest.mark.gpu

@@ -9,8 +9,9 @@ import time
 import pytest
 import torch
 
-from priming.core.train import memory, posttrain
+from priming.core.train import posttrain
 from priming.core.train.posttrain import Posttrain
+from priming.core.train.real_features import RealFeatures
 from support import PRIMING, assert_same_weights, metrics_of, run_process, run_tiny, tiny_command
 
 ROUNDING = 2e-4
@@ -117,10 +118,10 @@ def test_stopped_on_two_processes_and_resumed_on_one(tmp_path, finished_run):
 
 def test_cached_real_features(tmp_path, monkeypatch):
     settings, filled = ["posttrain.real=400", "posttrain.steps=7"], []
-    fill = Posttrain._fill_cache
-    monkeypatch.setattr(Posttrain, "_fill_cache", lambda self: filled.append(fill(self)))
+    fill = RealFeatures.fill
+    monkeypatch.setattr(RealFeatures, "fill", lambda self: filled.append(fill(self)))
     cached = run_tiny(tmp_path / "cached", *settings)
-    monkeypatch.setattr(posttrain, "free_memory", lambda device: 0)
+    monkeypatch.setattr(posttrain, "CACHE_SHARE", 0)
     assert_same_run(run_tiny(tmp_path / "plain", *settings), cached, ROUNDING)
     assert len(filled) == 1
 
@@ -128,7 +129,7 @@ def test_cached_real_features(tmp_path, monkeypatch):
 def test_micro_batches_fit_themselves_to_the_memory(tmp_path, monkeypatch, finished_run):
     sizes, forward = set(), Posttrain._forward
     monkeypatch.setattr(Posttrain, "_forward", lambda s, n, x, c: sizes.add(len(x)) or forward(s, n, x, c))
-    monkeypatch.setattr(memory, "free_memory", lambda device: 1_300_000)
+    monkeypatch.setattr("priming.core.train.stage.free_memory", lambda device: 1_300_000)
     assert_same_run(run_tiny(tmp_path / "run"), finished_run, ROUNDING)
     assert max(sizes) < 8
 

@@ -1,23 +1,23 @@
-"""What the common verbs do: from options to a task, and from results to text."""
+"""What the training verbs do, and how options become a task."""
 
-import json
 import shlex
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import tomli_w
-import torch
 
 from priming.core import distributed
-from priming.core.console import printable, say
+from priming.core.console import say
+from priming.core.downloads import locate_model
 from priming.core.errors import UserError
-from priming.core.evaluation import evaluate
 from priming.core.recipe_files import assign, override, read_recipe, validate
-from priming.core.snapshot import Snapshot
+from priming.core.snapshot import is_foreign
 from priming.core.task import Task
 from priming.core.train import loop
 from priming.core.train.run_folder import RunFolder, is_run_recipe
 from priming.core.train.signals import Interrupted
+
+AnyTask = TypeVar("AnyTask", bound=Task)
 
 
 class Request(NamedTuple):
@@ -39,8 +39,7 @@ class Request(NamedTuple):
 def plan_run(kind: type[Task], recipes: Path, request: Request) -> tuple[Task, Path]:
     """The task under the recipe that the options add up to, and its folder."""
     verb, init, name = request.verb, request.init, kind.model_type.task
-    own_data = request.data or any(a.partition("=")[0].strip() == "data.path" for a in request.assignments)
-    source = request.recipe or ("small" if own_data else "demo")
+    source = request.recipe or default_recipe(request.data, request.assignments)
     parts = [name, Path(source).stem, request.data and request.data.resolve().name, init and verb]
     out = (request.out or Path("runs") / "-".join(part for part in parts if part)).expanduser()
 
@@ -51,15 +50,15 @@ def plan_run(kind: type[Task], recipes: Path, request: Request) -> tuple[Task, P
         and bool(RunFolder(out).checkpoints())
     )
     if init is not None:
-        config = Snapshot.load(init, name).config
+        config = kind.model_type.snapshot(init).config
         if request.recipe is None:  # Then the model's own settings are the ones that suit it.
-            table = _recipe_of(init, config, request.data)
+            table = recipe_of(init, config, request.data)
             table.pop("init", None)
         table["model"] = config["architecture"]
         if continues:
             table["pretrain"] = config["recipe"]["pretrain"]
         else:
-            table = assign(table, "init", str(init))
+            table = assign(table, "init", str(locate_model(init)))
     table = override(table, request.assignments)
     if request.data is not None:
         table = assign(table, "data.path", str(request.data))
@@ -71,7 +70,7 @@ def plan_run(kind: type[Task], recipes: Path, request: Request) -> tuple[Task, P
         table = assign(table, "pretrain.steps", 0)
     recipe = validate(table, kind.recipe_type)
     stages = ("pretrain",) if verb == "pretrain" else ("pretrain", "posttrain")
-    if not any(recipe.stage(stage).steps for stage in stages):
+    if not recipe.stages(stages[-1]):
         raise UserError(f"There is nothing to train: {' and '.join(f'{s}.steps = 0' for s in stages)}.")
     return kind(recipe), out
 
@@ -80,19 +79,17 @@ def train(kind: type[Task], recipes: Path, request: Request, processes: int | No
     """Carry out `train`, `pretrain` or `posttrain`, and return the exit status."""
     task, out = plan_run(kind, recipes, request)
     last = "pretrain" if request.verb == "pretrain" else "posttrain"
-    if request.data and not (request.recipe or request.init) and task.device.type == "cpu" and task.dataset:
+    if request.data and not (request.recipe or request.init) and task.device.type == "cpu" and task.outline():
         say("The default recipe for your own data is sized for a GPU. On a CPU, --recipe demo takes minutes.")
     if not distributed.under_torchrun():
         if processes is None:
-            gpus = torch.cuda.device_count() if task.device.type == "cuda" else 1
-            processes = min(gpus, *loop.rows_to_share(task, last).values())
+            processes = min(distributed.visible(task.device), *loop.rows_to_share(task, last).values())
         if processes > 1:
             # What can be wrong is found here, once, and not by every process.
             loop.check_processes(task, last, processes)
-            if task.device.type == "cuda" and processes > torch.cuda.device_count():
-                raise UserError(f"--processes {processes} is more than the visible GPUs.")
+            distributed.check_visible(task.device, processes)
             with RunFolder(out).locked():
-                loop.Trainer(task, RunFolder(out)).find_start()
+                loop.Trainer(task, RunFolder(out), last).find_start()
             return distributed.launch(processes, [kind.model_type.task, *request.arguments()])
     try:
         picture = loop.train(task, out, last)
@@ -111,60 +108,51 @@ def train(kind: type[Task], recipes: Path, request: Request, processes: int | No
     return 0
 
 
-def score(
-    kind: type[Task],
-    source: Path,
-    data: Path | None,
-    num: int | None,
-    seed: int,
-    weights: str | None,
-    assignments: list[str],
-) -> dict[str, Any]:
-    for assignment in assignments:
-        if not assignment.strip().startswith(("evaluate", "data", "device")):
-            raise UserError(f"evaluate can --set only evaluate.*, data.* and device, not {assignment!r}.")
-    model = kind.model_type.load(source, weights)
-    table = _recipe_of(source, model.config, data) | {"device": "auto", "model": model.config["architecture"]}
-    task = kind(validate(override(table, assignments), kind.recipe_type))
-    return {"model": str(source), **evaluate(task, model.to(task.device), num, seed)}
+def prepare(
+    kind: type[Task], recipes: Path, name: str | None, data: Path | None, assignments: list[str]
+) -> None:
+    task = read_task(kind, recipes, name, data, assignments)
+    for dataset in {
+        each.fingerprint: each for each in (task.dataset, task.open_dataset(held_out=True))
+    }.values():
+        say(f"Ready: {len(dataset):,} samples of {dataset.name}")
 
 
-def format_scores(result: dict[str, Any], as_json: bool) -> str:
-    if as_json:
-        return json.dumps(result)
-    metrics, reference = result["metrics"], result["reference"]
-    splits = {
-        "training": "the training data",
-        "held-out": "held out",
-        "unknown": "may overlap the training data",
-    }
-    split = splits[reference["split"]]
-    lines = [
-        f"Fréchet distance  {metrics['fd']:.4g}",
-        f"precision         {metrics['precision']:.3f}",
-        f"recall            {metrics['recall']:.3f}",
-        f"samples           {result['num_samples']:,}, from the {result['weights']} weights",
-        f"reference         {reference['num_samples']:,} of {reference['name']} ({split})",
-        f"encoder           {result['encoder']['name']} (held out)",
-        result.get("note", ""),
-    ]
-    return printable("\n".join(lines).rstrip())
+def read_task(
+    kind: type[Task], recipes: Path, name: str | None, data: Path | None, assignments: list[str]
+) -> Task:
+    table = override(read_recipe(name or default_recipe(data, assignments), recipes), assignments)
+    return kind(validate(assign(table, "data.path", str(data)) if data else table, kind.recipe_type))
+
+
+def default_recipe(data: Path | None, assignments: list[str]) -> str:
+    return "small" if data or any(a.partition("=")[0].strip() == "data.path" for a in assignments) else "demo"
 
 
 def format_recipe(kind: type[Task], recipes: Path, name: str) -> str:
     return tomli_w.dumps(validate(read_recipe(name, recipes), kind.recipe_type).to_table())
 
 
-def _recipe_of(source: Path, config: dict[str, Any], data: Path | None) -> dict[str, Any]:
+def recipe_of(source: Path, config: dict[str, Any], data: Path | None) -> dict[str, Any]:
     """A model's recipe. Paths are not stored with a model, so they come from the run folder around it."""
     table = config["recipe"]
     path = source.expanduser().resolve()
     folder = path.parent if path.is_file() else path
     file = (folder.parent if folder.name in ("model", "checkpoints") else folder) / "recipe.toml"
-    if is_run_recipe(file):
+    if is_run_recipe(file) and not is_foreign(path):
         table = read_recipe(file, file.parent)
-    if data is not None:
-        return assign(table, "data.path", str(data))
-    if not config["data"]["packaged"] and "path" not in table["data"]:
-        raise UserError(f"{source} does not say where its data is. Give --data.")
-    return dict(table)
+    table = assign(table | {"model": config["architecture"]}, "data.packaged", config["data"]["packaged"])
+    return assign(table, "data.path", str(data)) if data else table
+
+
+def task_of(
+    kind: type[AnyTask],
+    source: Path,
+    config: dict[str, Any],
+    data: Path | None,
+    assignments: list[str],
+    tables: dict[str, Any] | None = None,
+) -> AnyTask:
+    """The task that a model was trained under, on this machine's device. `tables` replace its recipe's."""
+    table = recipe_of(source, config, data) | {"device": "auto"} | (tables or {})
+    return kind(validate(override(table, assignments), kind.recipe_type))

@@ -1,15 +1,26 @@
 """Between stored data, the space that the generator works in, and images."""
 
+import torch
 from torch import Tensor, nn
 
 
 class Codec(nn.Module):
-    """Plain pixels in [-1, 1]. A task with latents overrides both methods, and keeps its weights frozen."""
+    """Plain pixels in [-1, 1]. A task with latents overrides the methods, and keeps its weights frozen."""
+
+    def prepare(self, device: torch.device) -> None:
+        """Load any weights now, which would otherwise be loaded when they are first needed."""
 
     def encode(self, data: Tensor) -> Tensor:
-        """What the generator should produce, in fp32, for a data set's samples: here, uint8 images."""
+        """What stage 1 corrupts and restores, in fp32, for a data set's samples: here, uint8 images."""
         return data.float() / 127.5 - 1
 
     def decode(self, output: Tensor) -> Tensor:
         """Images in about [0, 1]. They are not clamped, so that gradients reach pixels out of range."""
         return output.float() / 2 + 0.5
+
+    def images(self, encoded: Tensor) -> Tensor:
+        """The real images that generated ones are compared with, from what `encode` gave.
+
+        By default they have been through the codec, so that the generator is not asked for what it loses.
+        """
+        return self.decode(encoded)

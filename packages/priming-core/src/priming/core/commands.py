@@ -1,6 +1,8 @@
 """The verbs that every task has: their options and help. `actions` does the work, and is imported late."""
 
 import pkgutil
+from functools import partial
+from json import dumps
 from pathlib import Path
 from typing import Annotated
 
@@ -22,10 +24,11 @@ Processes = Annotated[
 ]
 Init = Annotated[Path | None, typer.Option(help="A model to start from.")]
 ModelArgument = Annotated[
-    Path, typer.Argument(metavar="MODEL", help="A run folder, a model folder or a checkpoint.")
+    Path, typer.Argument(metavar="MODEL", help="A run folder, a model folder, a checkpoint or a hub id.")
 ]
 WeightsOption = Annotated[str | None, typer.Option(help="ema or online. By default, the recipe's choice.")]
 Seed = Annotated[int, typer.Option(min=0, help="The seed of the noise.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 TRAINING_VERBS = {
     "train": "Run both stages. The same command again resumes.",
@@ -37,6 +40,7 @@ TRAINING_VERBS = {
 def task_app(task_class: str, recipes_folder: Path, description: str) -> typer.Typer:
     """The common verbs for the `Task` subclass at `"module:Class"`. The task adds its own `sample`."""
     app = typer.Typer(help=description, no_args_is_help=True)
+    kind = partial(pkgutil.resolve_name, task_class)
 
     def training(
         context: typer.Context,
@@ -50,26 +54,74 @@ def task_app(task_class: str, recipes_folder: Path, description: str) -> typer.T
         from priming.core import actions
 
         request = actions.Request(str(context.info_name), recipe, data, out, set_ or [], init)
-        raise typer.Exit(actions.train(pkgutil.resolve_name(task_class), recipes_folder, request, processes))
+        raise typer.Exit(actions.train(kind(), recipes_folder, request, processes))
 
     for verb, summary in TRAINING_VERBS.items():
         app.command(verb, help=summary)(training)
 
     @app.command()
     def evaluate(
-        model: ModelArgument,
+        model: Annotated[Path, typer.Argument(metavar="MODEL", help="A model, or a folder of samples.")],
         data: Annotated[Path | None, typer.Option(help="Real data. By default, the run's own.")] = None,
-        num: Annotated[int | None, typer.Option(min=4, help="Samples to generate.")] = None,
+        metric: Annotated[list[str] | None, typer.Option(help="Such as fd or fid. May be repeated.")] = None,
+        reference: Annotated[
+            str | None, typer.Option(help="data, published, an .npz file, or a folder of them.")
+        ] = None,
+        recipe: Annotated[str | None, typer.Option(help="Score as this recipe does.")] = None,
+        num: Annotated[int | None, typer.Option(min=4, help="Samples to score.")] = None,
         seed: Seed = 0,
+        seeds: Annotated[int | None, typer.Option(min=1, help="Average over this many seeds.")] = None,
         weights: WeightsOption = None,
         set_: Set = None,
-        json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+        processes: Processes = None,
+        json: Json = False,
     ) -> None:
-        """Score a model: Fréchet distance in a held-out encoder, precision and recall."""
+        """Score a model: by default, Fréchet distance in a held-out encoder, precision and recall."""
+        from priming.core.evaluation import actions
+
+        assignments = actions.as_assignments(metric, seeds, reference) + (set_ or [])
+        request = actions.Request(model, recipe, data, num, seed, weights, assignments, json)
+        raise typer.Exit(actions.evaluate(kind(), recipes_folder, request, processes))
+
+    @app.command()
+    def stats(
+        out: Annotated[Path, typer.Option(help="A new .npz file.")],
+        data: Data = None,
+        recipe: RecipeOption = None,
+        metric: Annotated[str, typer.Option(help="fd or fid.")] = "fd",
+        held_out: Annotated[bool, typer.Option("--held-out", help="Use the held-out split.")] = False,
+        num: Annotated[int | None, typer.Option(min=4, help="By default, all the samples.")] = None,
+        set_: Set = None,
+    ) -> None:
+        """Measure real data once, as a --reference for evaluate."""
+        from priming.core.actions import read_task
+        from priming.core.evaluation import actions
+
+        assignments = actions.as_assignments([metric], None, "data") + (set_ or [])
+        task = read_task(kind(), recipes_folder, recipe, data, assignments)
+        actions.write_stats(task, out, metric.lower(), held_out, num)
+
+    @app.command()
+    def prepare(recipe: RecipeOption = None, data: Data = None, set_: Set = None) -> None:
+        """Build the data's cache ahead of training. The same command again resumes."""
         from priming.core import actions
 
-        result = actions.score(pkgutil.resolve_name(task_class), model, data, num, seed, weights, set_ or [])
-        typer.echo(actions.format_scores(result, json))
+        actions.prepare(kind(), recipes_folder, recipe, data, set_ or [])
+
+    @app.command()
+    def plan(
+        recipe: RecipeOption = None,
+        data: Data = None,
+        set_: Set = None,
+        memory: Annotated[float, typer.Option(min=0.001, max=1e6, help="Of one GPU, in GiB.")] = 80,
+        json: Json = False,
+    ) -> None:
+        """Say what a run will cost and download. This downloads and trains nothing."""
+        from priming.core.actions import read_task
+        from priming.core.train import plan
+
+        result = plan.plan(read_task(kind(), recipes_folder, recipe, data, set_ or []), memory)
+        typer.echo(dumps(result) if json else plan.format_plan(result))
 
     @app.command()
     def recipes(name: Annotated[str | None, typer.Argument(help="Print this one in full.")] = None) -> None:
@@ -82,6 +134,6 @@ def task_app(task_class: str, recipes_folder: Path, description: str) -> typer.T
             return
         from priming.core import actions
 
-        typer.echo(actions.format_recipe(pkgutil.resolve_name(task_class), recipes_folder, name), nl=False)
+        typer.echo(actions.format_recipe(kind(), recipes_folder, name), nl=False)
 
     return app

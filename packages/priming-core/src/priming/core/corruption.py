@@ -18,10 +18,16 @@ Share = Annotated[float, Field(gt=0, le=1)]
 
 
 class Corrupted(NamedTuple):
-    """The generator's input, and each sample's weight in the loss, `[batch]`."""
+    """The generator's input. Each sample's `weight` in the loss and its `level` of noise are `[batch]`."""
 
     input: Tensor
     weight: Tensor
+    level: Tensor
+
+    @classmethod
+    def evenly(cls, corrupted: Tensor, level: float) -> "Corrupted":
+        ones = corrupted.new_ones(len(corrupted))
+        return cls(corrupted, ones, level * ones)
 
 
 class Corruption(Settings):
@@ -48,7 +54,7 @@ class FixedNoise(Corruption):
 
     def __call__(self, clean: Tensor, noise: Tensor, draws: Draws) -> Corrupted:
         level = self.level or default_level(clean.shape[-1])
-        return Corrupted(clean.lerp(noise, level), clean.new_ones(len(clean)))
+        return Corrupted.evenly(clean.lerp(noise, level), level)
 
 
 class LogitNormal(Corruption):
@@ -62,7 +68,7 @@ class LogitNormal(Corruption):
     def __call__(self, clean: Tensor, noise: Tensor, draws: Draws) -> Corrupted:
         level = (self.mean + self.std * draws.normal("level")).sigmoid().clamp(1e-5, 1 - 1e-5)
         mixed = clean.lerp(noise, level.view(-1, *[1] * (clean.ndim - 1)))
-        return Corrupted(mixed, level.clamp(min=self.floor) ** -2)
+        return Corrupted(mixed, level.clamp(min=self.floor) ** -2, level)
 
 
 class Masking(Corruption):
@@ -81,7 +87,7 @@ class Masking(Corruption):
         rows, columns = min(rows, height), min(columns, width)
         hidden = draws.uniform("mask", rows * columns).argsort(1) < round(self.share * rows * columns)
         mask = F.interpolate(hidden.view(-1, 1, rows, columns).float(), (height, width))
-        return Corrupted(torch.where(mask > 0, noise, clean), clean.new_ones(len(clean)))
+        return Corrupted.evenly(torch.where(mask > 0, noise, clean), self.share)
 
 
 def pair_noise(clean: Tensor, noise: Tensor, groups: Tensor) -> Tensor:

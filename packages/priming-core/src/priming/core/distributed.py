@@ -60,6 +60,16 @@ def pick_device(name: str = "auto") -> torch.device:
     return torch.device("cuda", index)
 
 
+def visible(device: torch.device) -> int:
+    """How many processes this machine runs by default."""
+    return torch.cuda.device_count() if device.type == "cuda" else 1
+
+
+def check_visible(device: torch.device, processes: int) -> None:
+    if device.type == "cuda" and processes > visible(device):
+        raise UserError(f"--processes {processes} is more than the visible GPUs.")
+
+
 @contextmanager
 def process_group(device: torch.device) -> Iterator[None]:
     """Join torchrun's other processes, if there are any and the caller has not done so."""

@@ -12,7 +12,7 @@ from priming.core.errors import UserError
 
 Table = dict[str, Any]
 Checked = TypeVar("Checked", bound=BaseModel)
-PATH_KEYS = ("path", "cache", "init", "pretrained")
+PATH_KEYS = ("path", "cache", "init", "pretrained", "stats")
 """Settings whose text is a path. In a file it is relative to that file, and in `--set` to the shell."""
 
 
@@ -108,6 +108,20 @@ def flatten(table: Table, prefix: str = "") -> Table:
     return flat
 
 
+def without_paths(value: Any) -> Any:
+    """A table that names no folder of this machine. Of a weights file, the name stays."""
+    if isinstance(value, list):
+        return [without_paths(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    paths = {key for key, item in value.items() if key in PATH_KEYS and isinstance(item, str)}
+    return {
+        key: Path(item).name if key in paths else without_paths(item)
+        for key, item in value.items()
+        if key not in paths or key == "pretrained"
+    }
+
+
 def _merge(old: Any, new: Any) -> Any:
     """Tables are merged, unless they are of different kinds. Everything else is replaced."""
     if not (isinstance(old, dict) and isinstance(new, dict)):
@@ -123,7 +137,9 @@ def _anchor(value: Any, base: Path, key: str = "") -> Any:
     if isinstance(value, list):
         return [_anchor(item, base) for item in value]
     if key in PATH_KEYS and isinstance(value, str):
-        return str((base / Path(value).expanduser()).resolve())
+        # A link keeps its name, since the hub's cache links to files that have no suffix.
+        path = base / Path(value).expanduser()
+        return str(path.parent.resolve() / path.name if path.is_file() else path.resolve())
     return value
 
 

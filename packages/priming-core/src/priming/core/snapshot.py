@@ -13,6 +13,7 @@ from priming.core.storage import (
     FORMAT_VERSION,
     DamagedFile,
     check_version,
+    is_ours,
     load_tensors,
     load_tree,
     save_tensors,
@@ -20,6 +21,17 @@ from priming.core.storage import (
 )
 
 WEIGHTS = get_args(Weights)
+
+
+def is_foreign(path: Path) -> bool:
+    """Whether this is a file of weights that other code wrote."""
+    if not path.is_file() or path.name in ("model.safetensors", "config.json"):
+        return False
+    return (
+        not is_ours(path)
+        if path.suffix == ".safetensors"
+        else path.suffix in (".pth", ".pt", ".ckpt", ".bin")
+    )
 
 
 @dataclass
@@ -41,8 +53,7 @@ class Snapshot:
     @classmethod
     def load(cls, source: str | Path, task: str, weights: str | None = None) -> "Snapshot":
         """Read a run folder, a model folder or a checkpoint, with only the `weights` asked for if any."""
-        if weights not in (None, *WEIGHTS):
-            raise UserError(f'weights must be "ema" or "online", not {weights!r}.')
+        _check_name(weights)
         path = Path(source).expanduser()
         if path.name in ("model.safetensors", "config.json"):
             path = path.parent
@@ -50,6 +61,12 @@ class Snapshot:
         if (found := snapshot.config["task"]) != task:
             raise UserError(f"{source} is a model of the task {found}. Use `priming {found}` for it.")
         return snapshot
+
+    def offering(self, weights: str | None) -> "Snapshot":
+        _check_name(weights)
+        if weights and weights not in self.weights:
+            raise UserError(f"This model has no {weights} weights.")
+        return self
 
     @classmethod
     def _from_checkpoint(cls, path: Path) -> "Snapshot":
@@ -82,3 +99,8 @@ class Snapshot:
             elif which in (weights, config["weights"]):
                 raise UserError(f"{file} is missing, so this model has no {which} weights.")
         return cls(config, found)
+
+
+def _check_name(weights: str | None) -> None:
+    if weights not in (None, *WEIGHTS):
+        raise UserError(f'weights must be "ema" or "online", not {weights!r}.')

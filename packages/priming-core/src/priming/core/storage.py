@@ -2,15 +2,19 @@
 
 import json
 import os
+import pickle
+import re
+import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from priming.core.errors import UserError
@@ -79,6 +83,15 @@ def load_tensors(path: Path) -> tuple[dict[str, Tensor], Any]:
     return tensors, json.loads(metadata["info"])
 
 
+def is_ours(path: Path) -> bool:
+    """Whether `save_tensors` wrote this file. A damaged one counts, so that reading it says what is wrong."""
+    try:
+        with safe_open(path, "pt") as file:
+            return "info" in (file.metadata() or {})
+    except SafetensorError:
+        return True
+
+
 def save_tree(path: Path, tree: dict[str, Any]) -> None:
     """Write nested dicts of tensors and JSON values. Each tensor is stored under its dotted path."""
     tensors: dict[str, Tensor] = {}
@@ -102,6 +115,28 @@ def load_tree(path: Path) -> Any:
         return tensors[value["$tensor"]] if "$tensor" in value else {k: fill(v) for k, v in value.items()}
 
     return fill(skeleton)
+
+
+def load_foreign(path: Path) -> Any:
+    """Someone else's safetensors or `torch.save` file, mapped into memory. No code in it can run."""
+    arrays = [np._core.multiarray._reconstruct, np._core.multiarray.scalar, np.ndarray, np.dtype]  # type: ignore[attr-defined]
+    types = [type(np.dtype(name)) for name in ("uint32", "int64", "float32", "float64")]
+    try:
+        if path.suffix == ".safetensors":
+            return load_file(path)
+        with torch.serialization.safe_globals([*arrays, *types]):  # Training code saves NumPy's random state.
+            return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError:
+        raise UserError(f"{path} is damaged, or holds objects that cannot be loaded safely.") from None
+    except (SafetensorError, RuntimeError, EOFError, LookupError, ValueError) as error:
+        raise DamagedFile(f"{path} is damaged, or is not a file of weights ({str(error)[:80]}).") from None
+
+
+def renamed(tensors: dict[str, Tensor], renames: dict[str, str]) -> dict[str, Tensor]:
+    """With each pattern in turn replaced in the names."""
+    for pattern, replacement in renames.items():
+        tensors = {re.sub(pattern, replacement, name): x for name, x in tensors.items()}
+    return tensors
 
 
 def checksum(tensors: dict[str, Tensor], text: str = "") -> str:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 def load(
     model: str | Path, weights: str | None = None, device: "str | torch.device | None" = None
 ) -> "ImageModel":
-    """Open a run folder, a model folder or a checkpoint, on the CPU unless `device` says otherwise.
+    """Open a run folder, a model folder, a checkpoint or a hub id, on the CPU unless `device` is given.
 
     `weights` is `"ema"` or `"online"`; the default is the one that the model's recipe evaluates.
     """

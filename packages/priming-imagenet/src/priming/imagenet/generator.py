@@ -11,6 +11,7 @@ from priming.core.nn.attention import RMSNorm, grid_angles
 from priming.core.nn.blocks import Block
 from priming.core.nn.patches import unpatchify
 from priming.core.settings import Settings
+from priming.imagenet.rae import RaeSettings
 
 
 class Architecture(Settings):
@@ -25,6 +26,12 @@ class Architecture(Settings):
     class_tokens: PositiveInt = 8
     overlap: NonNegativeInt = 0
     """Pixels by which each output patch reaches into its neighbours. The paper's models have none."""
+    rae: RaeSettings | None = None
+    """Predict this representation, and leave the pixels to its decoder."""
+
+    @property
+    def side(self) -> int:
+        return self.resolution // self.patch
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
@@ -34,11 +41,18 @@ class Architecture(Settings):
             raise ValueError(f"width {self.width} must be a multiple of 4 x heads = {4 * self.heads}")
         if 2 * self.overlap > self.patch:
             raise ValueError(f"overlap {self.overlap} must be at most half of patch {self.patch}")
+        if self.rae and (self.overlap or self.patch != 16 or (self.rae.pretrained and self.side != 16)):
+            raise ValueError(
+                "rae needs patch 16 and no overlap and, with its trained weights, resolution 256"
+            )
         return self
 
 
 class Generator(nn.Module):
-    """Maps noise or a corrupted image `[batch, 3, size, size]`, and labels, to an image in about [-1, 1]."""
+    """Maps noise or a corrupted image `[batch, 3, size, size]`, and labels, to an image in about [-1, 1].
+
+    With `rae`, it gives that representation in place of the image.
+    """
 
     cos: Tensor
     sin: Tensor
@@ -46,7 +60,7 @@ class Generator(nn.Module):
     def __init__(self, architecture: Architecture, num_classes: int) -> None:
         super().__init__()
         self.architecture = a = architecture
-        self.side = a.resolution // a.patch
+        self.side = a.side
         self.patch_embed = nn.Conv2d(3, a.bottleneck, a.patch, stride=a.patch)
         self.patch_widen = nn.Conv2d(a.bottleneck, a.width, 1)
         # The spare last row keeps the shapes of the paper's checkpoints.
@@ -55,7 +69,7 @@ class Generator(nn.Module):
         self.pos_embed = nn.Parameter(0.02 * torch.randn(1, a.class_tokens + self.side**2, a.width))
         self.blocks = nn.ModuleList(Block(a.width, a.heads) for _ in range(a.depth))
         self.final_norm = RMSNorm(a.width)
-        self.final = nn.Linear(a.width, 3 * (a.patch + 2 * a.overlap) ** 2)
+        self.final = nn.Linear(a.width, a.rae.width if a.rae else 3 * (a.patch + 2 * a.overlap) ** 2)
 
         nn.init.normal_(self.label_embed.weight, std=a.width**-0.5)
         nn.init.xavier_uniform_(self.patch_embed.weight)
@@ -77,4 +91,4 @@ class Generator(nn.Module):
         for block in self.blocks:
             tokens = block(tokens, self.cos, self.sin)
         tokens = self.final(self.final_norm(tokens[:, a.class_tokens :]))
-        return unpatchify(tokens, self.side, a.patch, a.overlap)
+        return unpatchify(tokens, self.side, 1 if a.rae else a.patch, a.overlap)

@@ -1,9 +1,8 @@
 """A trained class-conditional model: images from class names."""
 
-import difflib
 import operator
-import unicodedata
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,8 +11,11 @@ from torch import Tensor
 from priming.core.errors import UserError
 from priming.core.randomness import Draws
 from priming.core.recipe_files import validate
+from priming.core.snapshot import Snapshot
 from priming.core.task import Model
+from priming.imagenet import names
 from priming.imagenet.generator import Architecture, Generator
+from priming.imagenet.rae import RaeCodec
 
 Class = str | int
 BATCH = 64
@@ -30,6 +32,14 @@ class ImageModel(Model):
         self.classes: list[str] = config["classes"]
         self.shape = (3, architecture.resolution, architecture.resolution)
         self.generator = Generator(architecture, len(self.classes))
+        if architecture.rae:
+            self.codec = RaeCodec(architecture.rae, architecture.side, architecture.patch)
+
+    @classmethod
+    def convert(cls, file: Path) -> Snapshot:
+        from priming.imagenet.released import read_checkpoint
+
+        return read_checkpoint(file)
 
     def sample(
         self, classes: Class | Iterable[Class] | Tensor | None = None, num: int | None = None, seed: int = 0
@@ -40,9 +50,9 @@ class ImageModel(Model):
         """
         return torch.cat(list(self.stream(self.labels(classes, num), seed)))
 
-    def stream(self, labels: Tensor, seed: int = 0) -> Iterator[Tensor]:
-        """An image for each label, in batches. Image i has the same noise however many are asked for."""
-        draws = Draws((seed,), range(len(labels)), self.device)
+    def stream(self, labels: Tensor, seed: int = 0, first: int = 0) -> Iterator[Tensor]:
+        """Images `first` onward, one a label, in batches. Image i always has the same noise."""
+        draws = Draws((seed,), range(first, first + len(labels)), self.device)
         for start in range(0, len(labels), BATCH):
             part = slice(start, start + BATCH)
             yield self.generate(labels[part].to(self.device), draws[part])
@@ -66,21 +76,12 @@ class ImageModel(Model):
         """A class's number. Text is a name first, in any case, and only then a number written out."""
         count = len(self.classes)
         if isinstance(wanted, str):
-            if wanted in self.classes:
-                return self.classes.index(wanted)
-            alike = [i for i, name in enumerate(self.classes) if _loose(name) == _loose(wanted)]
-            if len(alike) == 1:
-                return alike[0]
-            if not wanted.strip().isdecimal():
-                close = [self.classes[i] for i in alike] or difflib.get_close_matches(wanted, self.classes)
-                names = ", ".join(close or self.classes[:20]) + ("" if close or count <= 20 else ", ...")
-                hint = f"Did you mean {names}?" if close else f"The classes are: {names}."
-                raise UserError(f"There is no class {wanted!r}. {hint}")
-            wanted = int(wanted)
+            found = names.find(wanted, self.classes)
+            wanted = int(wanted) if found is None else found
         if not 0 <= operator.index(wanted) < count:
             raise UserError(f"There is no class {wanted}. The numbers run from 0 to {count - 1}.")
         return int(wanted)
 
-
-def _loose(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").split())
+    def name(self, label: int) -> str:
+        """What people call a class: "goldfish" for ImageNet's n01443537."""
+        return names.words(self.classes[label])[0]

@@ -18,7 +18,8 @@ def write_samples(
     wanted, labels = model.labels(classes), model.labels(classes, num)
     record = {"model": checksum(model.generator.state_dict()), "weights": model.weights}
     out = claim_folder(out, record | {"classes": classes, "num": num, "seed": seed})
-    names = [model.classes[label] for label in labels.tolist()]
+    known = [model.name(label) for label in range(len(model.classes))]
+    names = [known[label] for label in labels.tolist()]
     shown = write_images(out, model.stream(labels, seed), names, SHEET)
     rows, columns = len(wanted), len(shown) // len(wanted)
     if 2 <= columns <= 16:  # A labelled row for each class.

@@ -48,6 +48,10 @@ class Dataset(ABC):
     def load(self, indices: np.ndarray) -> Batch:
         """Read samples. Several threads may call this at once."""
 
+    def conditions(self, indices: np.ndarray) -> Condition:
+        """Override this if they can be had without reading the samples."""
+        return self.load(indices).condition
+
     def __len__(self) -> int:
         return len(self.groups)
 

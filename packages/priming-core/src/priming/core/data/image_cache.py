@@ -7,9 +7,11 @@ an interrupted build goes on from where it was.
 
 import hashlib
 import os
+import shutil
 import warnings
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator
+from itertools import compress, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,8 +20,9 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 
 from priming.core.console import progress, warn
-from priming.core.data.images import decode
+from priming.core.data.images import Stored, decode
 from priming.core.data.prefetch import prefetch
+from priming.core.errors import UserError
 
 VERSION = 1
 RECORD = np.dtype([("key", "<u8"), ("crc", "<u4")])
@@ -36,18 +39,32 @@ class CachedImages(NamedTuple):
     checksums: np.ndarray
 
 
-def cache_images(root: Path, names: Sequence[str], size: int, cache: Path | None = None) -> CachedImages:
-    """The images `root / name` at `size` pixels, decoding only those that are new or changed."""
+Source = Callable[[np.ndarray], Iterable[tuple[int, str, Stored]]]
+"""Gives the key, a name for messages and the content of each image that a mask picks."""
+
+
+def cache_images(
+    root: Path, names: Callable[[], Iterable[str]], size: int, cache: Path | None = None
+) -> CachedImages:
+    """The images `root / name`. The names are listed twice and never held, as there may be millions."""
+
+    def read(wanted: np.ndarray) -> Iterator[tuple[int, str, Stored]]:
+        return ((file_key(root, name), str(root / name), root / name) for name in compress(names(), wanted))
+
+    return cache_source(
+        root, np.fromiter((file_key(root, name) for name in names()), np.uint64), read, size, cache
+    )
+
+
+def cache_source(root: Path, keys: np.ndarray, read: Source, size: int, cache: Path | None) -> CachedImages:
+    """The images with these `keys` at `size` pixels, decoding only those that the cache of `root` lacks."""
     digest = hashlib.sha256(os.fsencode(root.resolve())).hexdigest()[:16]
     folder = (cache or user_cache_path("priming")) / f"images-v{VERSION}" / f"{digest}-{size}"
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # It holds copies of pictures that may be private.
-    keys = np.fromiter((_key(root, name) for name in names), np.uint64, len(names))
-    row_bytes = 3 * size * size
     with FileLock(folder / "lock"):
-        index = _open(folder, row_bytes, keys)
-        missing = np.flatnonzero(_find(index, keys) < 0)
-        if len(missing):
-            _append(folder, [root / names[i] for i in missing.tolist()], keys[missing], size)
+        index = _open(folder, 3 * size * size, keys)
+        if (missing := _find(index, keys) < 0).any():
+            _append(folder, read(missing), int(missing.sum()), size)
             index = np.fromfile(folder / "index", RECORD)
         rows = _find(index, keys)
         if not len(index):
@@ -56,9 +73,9 @@ def cache_images(root: Path, names: Sequence[str], size: int, cache: Path | None
     return CachedImages(pixels, rows, index["crc"][rows])
 
 
-def _key(root: Path, name: str) -> int:
+def file_key(root: Path, name: str) -> int:
     try:
-        stat = (root / name).stat()
+        stat = os.stat(f"{root}/{name}")  # noqa: PTH116 (a Path costs more than the call)
     except OSError:  # Decoding will report it.
         return 0
     # The change time also catches an edit that puts the size and the modification time back.
@@ -92,33 +109,46 @@ def _open(folder: Path, row_bytes: int, keys: np.ndarray) -> np.ndarray:
     return index
 
 
-def _append(folder: Path, paths: list[Path], keys: np.ndarray, size: int) -> None:
-    chunks = [slice(start, start + CHUNK) for start in range(0, len(paths), CHUNK)]
+def _append(folder: Path, images: Iterable[tuple[int, str, Stored]], count: int, size: int) -> None:
+    if (needed := count * 3 * size * size) > (free := shutil.disk_usage(folder).free):
+        raise UserError(
+            f"The cache of these images needs {needed / 1e9:,.1f} GB, and {folder} has "
+            f"{free / 1e9:,.1f} GB free. Put it elsewhere with --set data.cache=FOLDER."
+        )
+    remaining = iter(images)
+    chunks = iter(lambda: list(islice(remaining, CHUNK)), [])
     unreadable: list[str] = []
     odd: list[str] = []
+    records: list[tuple[int, int]] = []
     with (
         (folder / "pixels").open("ab") as pixels,
         (folder / "index").open("ab") as index,
-        progress("Reading images", len(paths)) as advance,
+        progress("Reading images", count) as advance,
         warnings.catch_warnings(record=True),  # Pillow's do not name the file.
     ):
-        results = prefetch(lambda part: [decode(p, size) for p in paths[part]], chunks, os.cpu_count() or 1)
-        records: list[tuple[int, int]] = []
-        for part, decoded in zip(chunks, results, strict=True):
-            for path, key, (image, problem) in zip(paths[part], keys[part], decoded, strict=True):
+
+        def commit() -> None:
+            """Pixels reach the disk before the records that vouch for them."""
+            pixels.flush()
+            os.fsync(pixels.fileno())
+            index.write(np.array(records, RECORD).tobytes())
+            index.flush()
+            records.clear()
+
+        workers = min(os.cpu_count() or 1, 32)
+        for decoded in prefetch(
+            lambda chunk: [(k, n, decode(x, size)) for k, n, x in chunk], chunks, workers
+        ):
+            for key, name, (image, problem) in decoded:
                 if problem:
-                    (unreadable if image is None else odd).append(f"  {path}: {problem}")
+                    (unreadable if image is None else odd).append(f"  {name}: {problem}")
                 if image is not None:
                     pixels.write(image.data)
                     records.append((key, zlib.crc32(image.data)))
-            if len(records) >= 16 * CHUNK or part == chunks[-1]:
-                # Pixels reach the disk before the records that vouch for them.
-                pixels.flush()
-                os.fsync(pixels.fileno())
-                index.write(np.array(records, RECORD).tobytes())
-                index.flush()
-                records = []
+            if len(records) >= 16 * CHUNK:
+                commit()
             advance(len(decoded))
+        commit()
     _report(unreadable, "left out as unreadable", folder / "unreadable.txt")
     _report(odd, "used despite a fault", folder / "faults.txt")
 

@@ -1,7 +1,8 @@
 """Image files as people have them, read as upright RGB squares."""
 
+from io import BytesIO
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -23,6 +24,8 @@ UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 """By EXIF orientation. `ImageOps.exif_transpose` rewrites the other fields, and fails on damaged ones."""
+Stored = Path | bytes | np.ndarray
+"""An image file, its content, or uint8 pixels `[height, width]` or `[height, width, channels]`."""
 
 
 class Decoded(NamedTuple):
@@ -32,9 +35,9 @@ class Decoded(NamedTuple):
     problem: str | None = None
 
 
-def looks_like_image(path: Path) -> bool:
+def looks_like_image(path: str) -> bool:
     """By its suffix or, if that is not an image's, by its first bytes."""
-    if path.suffix.lower() in SUFFIXES:
+    if "." + path.rpartition(".")[2].lower() in SUFFIXES:
         return True
     try:
         with Image.open(path, formats=FORMATS):
@@ -43,10 +46,12 @@ def looks_like_image(path: Path) -> bool:
         return False
 
 
-def decode(file: Path | IO[bytes], size: int) -> Decoded:
+def decode(file: Stored, size: int) -> Decoded:
     """Turn upright, lay any transparency over white, resize the short side to `size`, and crop the centre."""
     try:
-        with Image.open(file, formats=FORMATS) as opened:
+        if isinstance(file, np.ndarray):
+            return Decoded(np.asarray(_square(_rgb(Image.fromarray(file)), size)))
+        with Image.open(BytesIO(file) if isinstance(file, bytes) else file, formats=FORMATS) as opened:
             opened.draft(None, (2 * size, 2 * size))  # A large JPEG decodes faster at a fraction of its size.
             opened.load()
             image, (turn, damaged) = _rgb(opened), _orientation(opened)

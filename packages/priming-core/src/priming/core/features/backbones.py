@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from priming.core.downloads import Download
 from priming.core.errors import UserError
+from priming.core.features.networks.base import Normalise, resize
 
 
 def full_name(name: str) -> str:
@@ -28,12 +29,12 @@ def full_name(name: str) -> str:
     raise UserError(f"timm has no model called {name!r}; timm.list_pretrained() gives the names")
 
 
-def create_model(name: str, pretrained: bool | Path) -> nn.Module:
+def create_model(name: str, pretrained: bool | Path, **sizes: Any) -> nn.Module:
     """A timm model without its classifier. Untrained weights are the same on every call."""
     import timm
 
     name = full_name(name)
-    options: dict[str, Any] = {"num_classes": 0, "pretrained": pretrained is not False}
+    options: dict[str, Any] = {**sizes, "num_classes": 0, "pretrained": pretrained is not False}
     if isinstance(pretrained, Path):
         options["pretrained_cfg_overlay"] = {"file": str(pretrained)}
     if name.startswith(("vit_", "deit", "eva")):
@@ -44,9 +45,24 @@ def create_model(name: str, pretrained: bool | Path) -> nn.Module:
             return timm.create_model(name, **options)
     except Exception as error:  # The hub, the network and the file readers share no base class.
         raise UserError(
-            f"Cannot load the encoder {name!r}: {error}\nIts weights come from the Hugging Face Hub "
-            "on first use. Offline, set the encoder's `pretrained` to a weights file."
+            f"Cannot load the encoder {name!r}: {error}\nIts weights come from the Hugging Face Hub on first "
+            "use. If they are gated, accept the terms there and run `hf auth login`. "
+            "Offline, set the encoder's `pretrained` to a weights file."
         ) from error
+
+
+def timm_download(name: str) -> Download:
+    """The file that timm fetches. Its size is that of the weights in fp32, with the classifier."""
+    import timm
+
+    name = full_name(name)
+    if ":" in name:
+        return Download(name.partition(":")[2], "model.safetensors")
+    with torch.device("meta"):
+        size = sum(x.nbytes for x in timm.create_model(name).state_dict().values())
+    config: Any = timm.get_pretrained_cfg(name)
+    file = (config.hf_hub_filename or "model.safetensors").replace("pytorch_model.bin", "model.safetensors")
+    return Download(config.hf_hub_id or f"timm/{name}", file, size)
 
 
 class TimmBackbone(nn.Module):
@@ -56,9 +72,6 @@ class TimmBackbone(nn.Module):
     side that images are resized to: by default the one the model was trained at.
     """
 
-    mean: Tensor
-    std: Tensor
-
     def __init__(self, model: Any, layers: Sequence[int] = (), size: int | None = None) -> None:
         super().__init__()
         config = model.pretrained_cfg
@@ -66,14 +79,11 @@ class TimmBackbone(nn.Module):
         if layers and not (hasattr(model, "forward_intermediates") and max(layers) < (count or math.inf)):
             raise UserError(f"{config['architecture']} has {count} layers to read, so not {list(layers)}.")
         self.model, self.layers, self.size = model, sorted(layers), size or config["input_size"][-1]
-        device = next(model.parameters()).device
-        for name in ("mean", "std"):
-            self.register_buffer(name, torch.tensor(config[name], device=device).view(-1, 1, 1), False)
+        with next(model.parameters()).device:
+            self.normalise = Normalise(config["mean"], config["std"])
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
-        if images.shape[-2:] != (self.size, self.size):
-            images = F.interpolate(images.float(), self.size, mode="bicubic", antialias=True)
-        x = ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+        x = self.normalise(resize(images, self.size))
         if not self.layers:
             return {"pooled": self.model.forward_head(self.model.forward_features(x), pre_logits=True)}
         maps = self.model.forward_intermediates(

@@ -12,6 +12,12 @@ Readout = Annotated[str, StringConstraints(pattern=r"^(map|(mean|std)(_[1-9][0-9
 """`map` is the output itself. `mean` and `std` pool all positions; `mean_2` pools 2 x 2 windows."""
 
 
+def tiles(output: Tensor, readout: str) -> bool:
+    """Whether the readout's windows, if it has any, divide the output."""
+    window = readout.partition("_")[2]
+    return not window or (output.ndim == 4 and all(side % int(window) == 0 for side in output.shape[2:]))
+
+
 def read_out(output: Tensor, readout: str) -> Tensor:
     """One readout of vectors `[n, dim]`, tokens `[n, tokens, dim]` or a map `[n, dim, height, width]`."""
     statistic, _, window = readout.partition("_")
@@ -19,8 +25,6 @@ def read_out(output: Tensor, readout: str) -> Tensor:
         raise UserError(f"An encoder's outputs must have 2 to 4 axes, not the shape {list(output.shape)}.")
     if window:
         size = int(window)
-        if output.ndim != 4 or output.shape[2] % size or output.shape[3] % size:
-            raise UserError(f"The readout {readout} cannot tile an output of shape {list(output.shape[1:])}.")
         cells = rearrange(output, "n c (h p) (w q) -> n (h w) (p q) c", p=size, q=size)
     else:
         tokens = (

@@ -7,6 +7,8 @@ from torch import Tensor
 
 def exact_plan(cost: Tensor) -> Tensor:
     """The cheapest plans `[..., n, m]` with uniform marginals. A non-finite cost gives a plan of NaN."""
+    if cost.is_meta:
+        return cost.detach()
     import ot  # Importing POT takes seconds, and most runs never come here.
 
     problems = cost.detach().reshape(-1, *cost.shape[-2:]).cpu().double().numpy()

@@ -23,6 +23,8 @@ class FrechetSettings(Settings):
     decay: float = Field(default=0.999, ge=0, lt=1)
     warmup: PositiveInt = 50_000
     """Samples, generated and real, that set the moments before the first update."""
+    published: bool = False
+    """Take the real moments from published statistics, where there are any for the data and encoders."""
 
 
 class Frechet(nn.Module):

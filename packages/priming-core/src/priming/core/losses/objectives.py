@@ -14,6 +14,7 @@ from torch import Tensor
 from priming.core.losses.distances import squared_distances
 from priming.core.losses.exact import exact_plan
 from priming.core.losses.solver import sinkhorn
+from priming.core.metrics.moments import safe_root
 from priming.core.settings import Settings
 
 
@@ -91,12 +92,6 @@ class OptimalTransport(PairObjective):
             unconverged += ~solved.converged / len(self.epsilon)
         value = (plan * cost).sum((-2, -1)) / sum(self.epsilon.values())
         return value, {"marginal_error": error, "unconverged": unconverged}
-
-
-def safe_root(x: Tensor) -> Tensor:
-    """The square root, with value and gradient 0 where `x <= 0`. NaN stays NaN."""
-    zero = x <= 0
-    return x.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
 
 
 class Energy(PairObjective):

@@ -71,7 +71,7 @@ def _solve(
 ) -> tuple[Tensor, Tensor]:
     """Halve epsilon down to its value, carrying the potentials along, and finish with Newton's method."""
     count, n, m = cost.shape
-    if n == 1 or count == 0:
+    if n == 1 or count == 0 or cost.is_meta:
         return 0 * cost.to(dtype) + 1 / m, cost.new_zeros(count, dtype=torch.long)
     logits = cost.to(torch.float64, copy=True, memory_format=torch.contiguous_format).neg_()
     logits -= logits.amax(2, keepdim=True)

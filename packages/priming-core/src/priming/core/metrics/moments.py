@@ -30,6 +30,12 @@ class Moments(NamedTuple):
         return biased * (self.count / (self.count - 1)) if unbiased else biased
 
 
+def safe_root(x: Tensor, floor: float | Tensor = 0) -> Tensor:
+    """The square root, with value and gradient 0 where `x <= floor`. NaN stays NaN."""
+    zero = x <= floor
+    return x.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
+
+
 def matrix_root(covariance: Tensor) -> Tensor:
     """The symmetric square root."""
     values, vectors = torch.linalg.eigh(covariance)
@@ -44,6 +50,5 @@ def frechet_distance(mean: Tensor, covariance: Tensor, real_mean: Tensor, real_r
     product = real_root @ covariance @ real_root
     # LAPACK raises on NaN. The trace below carries it to the result instead.
     values = torch.linalg.eigvalsh(((product + product.T) / 2).nan_to_num(0, 0, 0))
-    noise = values <= 8 * torch.finfo(values.dtype).eps * values.detach().abs().max()
-    overlap = values.masked_fill(noise, 1).sqrt().masked_fill(noise, 0).sum()
+    overlap = safe_root(values, 8 * torch.finfo(values.dtype).eps * values.detach().abs().max()).sum()
     return (mean - real_mean).square().sum() + covariance.trace() + real_root.square().sum() - 2 * overlap

@@ -12,6 +12,11 @@ def ema_decay(limit: float, step: int) -> float:
     return min(limit, (step / (step + 1)) ** POWER)
 
 
+def constant_decay(limit: float, steps: int) -> float:
+    """`limit`, unless the stage is too short for it: the starting weights must fade to `e^-10` by its end."""
+    return max(0, min(limit, 1 - 10 / steps))
+
+
 @torch.no_grad()
 def update_average(average: nn.Module, online: nn.Module, decay: float) -> None:
     """Both networks hold fp32 weights: in bf16, a change of 1 part in 10,000 would round away."""

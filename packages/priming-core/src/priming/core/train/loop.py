@@ -14,11 +14,15 @@ from priming.core import distributed
 from priming.core.console import progress, say, warn
 from priming.core.data.prefetch import prefetch
 from priming.core.errors import UserError
+from priming.core.evaluation.scorer import Scorer
+from priming.core.precision import tf32
 from priming.core.recipe import STAGES
+from priming.core.recipe_files import without_paths
 from priming.core.snapshot import Snapshot
 from priming.core.storage import checksum
 from priming.core.task import Task
-from priming.core.train.ema import ema_decay, update_average
+from priming.core.train.compiling import uncompile
+from priming.core.train.ema import update_average
 from priming.core.train.optimiser import Optimiser
 from priming.core.train.posttrain import Posttrain
 from priming.core.train.pretrain import Pretrain
@@ -33,7 +37,9 @@ def train(task: Task, out: Path, last: str = "posttrain") -> Path:
 
     Returns the path of the final picture of samples.
     """
-    trainer = Trainer(task, RunFolder(out))  # Before the process group, whose waits time out on large data.
+    trainer = Trainer(task, RunFolder(out), last)  # Before the process group, whose waits can time out.
+    if task.recipe.evaluate.every and "posttrain" in task.recipe.stages(last):
+        trainer.scorer = Scorer(task, None)
     with distributed.process_group(task.device), ExitStack() as stack:
         check_processes(task, last, distributed.world_size())
         if distributed.rank() == 0:
@@ -56,29 +62,34 @@ def check_processes(task: Task, last: str, processes: int) -> None:
             raise UserError(f"{processes} processes cannot share {key} = {rows}. Use fewer, or raise that.")
 
 
+def describe(task: Task) -> dict[str, Any]:
+    """The config of an untrained model. A model may be shared, so it names no folder of this machine."""
+    public = without_paths(task.recipe.to_table())
+    return {
+        "task": task.model_type.task,
+        "architecture": public["model"],
+        **task.describe(),
+        "weights": task.recipe.weights,
+        "stage": STAGES[0],
+        "step": 0,
+        "data": {"fingerprint": task.dataset.fingerprint, "packaged": task.recipe.data.path is None},
+        "init": None,
+        "training_encoders": [],
+        "recipe": public,
+    }
+
+
 class Trainer:
     """Holds the online and averaged models, and where the run has got to."""
 
-    def __init__(self, task: Task, folder: RunFolder) -> None:
+    def __init__(self, task: Task, folder: RunFolder, last: str = "posttrain") -> None:
         self.task, self.recipe, self.folder = task, task.recipe, folder
-        # A model may be shared, so its description names no folder of this machine.
-        public = self.recipe.model_copy(update={"init": None}).to_table()
-        public["data"] = {key: v for key, v in public["data"].items() if key not in ("path", "cache")}
-        for encoder in (*public["posttrain"]["encoders"], public["evaluate"]["encoder"]):
-            if isinstance(encoder["pretrained"], str):
-                encoder["pretrained"] = Path(encoder["pretrained"]).name
-        self.config: dict[str, Any] = {
-            "task": task.model_type.task,
-            "architecture": public["model"],
-            **task.describe(),
-            "weights": self.recipe.weights,
-            "stage": STAGES[0],
-            "step": 0,
-            "data": {"fingerprint": task.dataset.fingerprint, "packaged": self.recipe.data.path is None},
-            "init": None,
-            "training_encoders": [],
-            "recipe": public,
-        }
+        needs = task.needs(last)
+        if task.data_path() and not all(file.cached() for file in task.downloads(needs)):
+            task.outline()  # A wrong path shows before a long download, and a refusal before long decoding.
+        task.fetch(needs)
+        self.config = describe(task)
+        self.scorer: Scorer | None = None
 
     def find_start(self) -> tuple[Snapshot | None, dict[str, Any] | None]:
         """The weights to begin with, and the checkpoint that they are from if the run resumes."""
@@ -108,6 +119,8 @@ class Trainer:
             for kind in (Pretrain, Posttrain)[STAGES.index(stage_name) : STAGES.index(last) + 1]
             if self.recipe.stage(kind.name).steps > (step if kind.name == stage_name else 0)
         ]
+        if self.scorer:
+            self.scorer.check(self.online)
         self.leads = distributed.rank() == 0
         if stages:
             size, data = sum(p.numel() for p in self.online.generator.parameters()), self.task.dataset
@@ -123,19 +136,17 @@ class Trainer:
         while stages:
             stage = stages.pop(0)
             self._run_stage(stage, checkpoint if stage.name == stage_name else None)
+            uncompile(self.online)
 
     def picture(self) -> Path:
         name = f"{self.config['stage']}-{self.config['step']:08d}-{self.recipe.weights}.png"
         return self.folder.path / "samples" / name
 
     def _read_init(self, source: Path) -> Snapshot:
-        initial = Snapshot.load(source, self.config["task"])
-        for key in ("architecture", *self.task.describe()):
-            if initial.config[key] != self.config[key]:
-                there, here = (str(config[key])[:200] for config in (initial.config, self.config))
-                raise UserError(
-                    f"{source} does not fit this run: its {key} is {there}, and here it is {here}."
-                )
+        initial = self.task.model_type.snapshot(source)
+        if key := self.task.check_init(initial.config, self.config):
+            there, here = (str(config[key])[:200] for config in (initial.config, self.config))
+            raise UserError(f"{source} does not fit this run: its {key} is {there}, and here it is {here}.")
         default = initial.weights[initial.config["weights"]]
         initial.weights = {"online": default, "ema": default} | initial.weights
         self.config["init"] = checksum(initial.weights["online"])
@@ -162,9 +173,8 @@ class Trainer:
         stage.start(checkpoint["stage"] if checkpoint else None)
         if checkpoint:
             optimiser.load_state_dict(checkpoint["optimiser"])
-        if stage.name == "posttrain":
-            used = {*self.config["training_encoders"], *(e.label for e in recipe.posttrain.encoders)}
-            self.config["training_encoders"] = sorted(used)
+        used = {*self.config["training_encoders"], *(e.label for e in recipe.encoders(stage.name))}
+        self.config["training_encoders"] = sorted(used)
         steps, warned, clock = range(first, settings.steps), False, time.perf_counter()
         with (
             deferred_signals() as signals,
@@ -180,12 +190,12 @@ class Trainer:
                     )
                 figures["lr"] = settings.optimiser.rate(step, settings.steps)
                 optimiser.step(figures["lr"])
-                decay = ema_decay(settings.ema, step)
-                update_average(self.ema.generator, self.online.generator, decay)
+                update_average(self.ema.generator, self.online.generator, settings.ema_decay(step))
 
                 done, stop = step + 1, figures.pop("stop")
                 self.config |= {"stage": stage.name, "step": done}
                 figures["seconds"], clock = time.perf_counter() - clock, time.perf_counter()
+                scores = stage.name == "posttrain" and self._scores_at(done)
                 if figures.get("unconverged") and not warned:
                     warn("Some transport problems did not converge; see `unconverged` in metrics.jsonl.")
                     warned = True
@@ -193,15 +203,28 @@ class Trainer:
                     self.tracker.log(stage.name, done, figures)
                     if keep := recipe.keep_every and done % recipe.keep_every == 0:
                         self.kept.append([stage.name, done])
-                    if stop or keep or done == settings.steps or done % recipe.checkpoint_every == 0:
+                    if stop or keep or scores or done == settings.steps or not done % recipe.checkpoint_every:
                         self._save(stage, optimiser)
                     if done == settings.steps or done % recipe.sample_every == 0:
                         self._show()
+                if scores:
+                    self._score()
                 advance(1, f"{headline(figures)} {figures[headline(figures)]:.4g}")
                 if stop:
                     raise Interrupted(signals)
             if distributed.least(-len(signals), stage.device):  # One came during the last save.
                 raise Interrupted(signals)
+
+    def _scores_at(self, done: int) -> bool:
+        every = self.recipe.evaluate.every
+        return every is not None and (done % every == 0 or done == self.recipe.posttrain.steps)
+
+    def _score(self) -> None:
+        assert self.scorer
+        result = self.scorer.score_model(self.models[self.recipe.weights], [0])
+        say(f"Update {result['step']:,}: " + ", ".join(f"{k} {v:.4g}" for k, v in result["metrics"].items()))
+        if self.leads:
+            self.tracker.log_scores(result)
 
     def _gather(self, sums: dict[str, Tensor], norm: Tensor, signals: list[int]) -> dict[str, float]:
         """The update's figures over all processes, and whether any was asked to stop, in one exchange."""
@@ -229,7 +252,8 @@ def _accumulate(stage: Stage, fetched: Any, step: int) -> dict[str, Tensor]:
     state = stage.state()
     while True:
         try:
-            return stage.accumulate(fetched, step)
+            with tf32(stage.recipe.precision != "fp32"):
+                return stage.accumulate(fetched, step)
         except torch.OutOfMemoryError:
             if stage.micro_batch == 1 or distributed.world_size() > 1:
                 raise UserError(

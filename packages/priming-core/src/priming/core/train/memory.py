@@ -10,13 +10,16 @@ from torch import Tensor
 
 CPU_ACTIVATIONS = 2**32
 """A CPU gains nothing from larger passes, and shares its memory with the user's other work."""
+GPU_SHARE = 0.8
+"""Of the free memory, that the activations kept for the backward pass may take."""
 
 
 def free_memory(device: torch.device) -> int:
     """Bytes that this process can still take."""
     if device.type == "cuda":
-        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + idle
+        free, total = torch.cuda.mem_get_info(device)
+        allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+        return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
     free = psutil.virtual_memory().available
     container = Path("/sys/fs/cgroup/memory.max")
     if container.exists() and (limit := container.read_text().strip()).isdecimal():
@@ -40,11 +43,10 @@ def activation_bytes(forward: Callable[[int], object]) -> int:
     return max(kept(3) - kept(2), 1)
 
 
-def samples_that_fit(forward: Callable[[int], object], device: torch.device, reserved: int) -> int:
-    """At least 1. `reserved` bytes are for other things, and a margin is left for the backward pass."""
-    each = activation_bytes(forward)
-    budget = 0.6 * (free_memory(device) - reserved)
-    return max(1, int(budget if device.type == "cuda" else min(budget, CPU_ACTIVATIONS)) // each)
+def samples_that_fit(each: int, free: int, device: torch.device) -> int:
+    """At least 1. A margin is left for the backward pass."""
+    budget = min(0.6 * free, CPU_ACTIVATIONS) if device.type == "cpu" else GPU_SHARE * free
+    return max(1, int(budget) // each)
 
 
 def even_parts(count: int, limit: int) -> list[slice]:

@@ -1,16 +1,17 @@
 """Stage 2: generate from pure noise, and match the samples to real ones in frozen feature spaces."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from priming.core import distributed
 from priming.core.console import progress
 from priming.core.data.dataset import Condition, map_condition, take
+from priming.core.evaluation.references import published
 from priming.core.features.encoders import Features
 from priming.core.features.scales import CALIBRATION_CHUNK, CALIBRATION_SAMPLES
 from priming.core.losses import Frechet, Matched
@@ -19,10 +20,14 @@ from priming.core.matching import DistributionMatching
 from priming.core.randomness import Draws
 from priming.core.recipe import PosttrainSettings
 from priming.core.task import Model, Task
-from priming.core.train.memory import even_parts, free_memory
-from priming.core.train.stage import Stage, add_stats
+from priming.core.train.compiling import compile_blocks, compiled
+from priming.core.train.memory import even_parts
+from priming.core.train.real_features import RealFeatures
+from priming.core.train.stage import Charge, Stage, add_stats, named
 
 Match = Callable[[Features], Matched]
+CACHE_SHARE = 0.15
+"""Of the free memory, that the features of the whole data set may take."""
 
 
 class Groups(NamedTuple):
@@ -49,33 +54,55 @@ class Posttrain(Stage):
         objective = self.settings.objective
         built = Frechet(objective.decay) if isinstance(objective, FrechetSettings) else objective
         self.pooled = isinstance(built, Frechet)
-        self.matching = DistributionMatching(task.encoders(), built, self.settings.scale).to(self.device)
-        self.cache: Features | None = None
-        # Encoding a sample now also shows up a faulty encoder before stage 1 has run.
-        self.feature_bytes = sum(x.nbytes for x in self._features_of(np.zeros(1, int)).values())
+        encoders = task.encoders(self.device, self.bf16)
+        self.matching = DistributionMatching(encoders, built, self.settings.scale)
+        self.real = RealFeatures(self.dataset, self._encode_real)
 
-    def start(self, state: dict[str, Any] | None) -> None:
-        s, feature_bytes = self.settings, self.feature_bytes
+    def networks(self) -> dict[str, nn.Module]:
+        return super().networks() | named(self.settings.encoders, self.matching.encoders)
+
+    def held_bytes(self) -> int:
         # Pair-RMS holds the references and reals of all groups; the Fréchet loss, all their active samples.
-        # Otherwise one group is held while the next is made.
-        held = len(self.rows) if self.pooled or s.scale == "pair-rms" else 2
-        self.prepare(held * (2 * s.active + s.reference + s.real) * feature_bytes)
-        reused = s.steps * len(self.rows) * s.real > 2 * len(self.dataset)
-        fits = len(self.dataset) * feature_bytes < 0.15 * free_memory(self.device)
-        if reused and fits and not self.pooled:
-            self._fill_cache()
+        s = self.settings
+        groups = len(self.rows) if self.pooled or s.scale == "pair-rms" else 1
+        samples = 2 * s.active + (0 if self.pooled else s.reference + s.real)
+        return super().held_bytes() + groups * samples * self.real.sample_bytes
+
+    def set_up(self, state: dict[str, Any] | None) -> None:
+        if self._caches():
+            self.real.fill()
         if state is not None:
             self.restore(state)
-        elif isinstance(s.objective, FrechetSettings):
-            self._warm_up(s.objective.warmup)
-        elif s.scale == "calibrated":
+        elif self.pooled:
+            self._warm_up()
+        elif self.settings.scale == "calibrated":
             self._calibrate()
-        if self.compiles:
-            # Encoders share one `forward`, which is compiled for each with and without a graph, in two sizes.
-            config = torch._dynamo.config
-            config.recompile_limit = max(config.recompile_limit, 8 * len(self.matching.encoders))
-            for encoder in self.matching.encoders:
-                encoder.compile()
+
+    def rehearse(self, charge: Charge) -> None:
+        one = partial(self.real.of, np.zeros(1, int))
+        if self.pooled:
+            charge(self._warm_up_updates(), partial(self._measure_moments, 0, self._publish_moments()))
+            return
+        if self._caches():
+            charge(len(self.dataset), one)
+            self.real.cache = self.real.room()
+        elif self.settings.scale == "calibrated":
+            charge(min(len(self.dataset), CALIBRATION_SAMPLES), one)
+        self.rows = range(1)
+
+    @property
+    def replays(self) -> bool:
+        """Whether the samples that are matched together are too many for one graph."""
+        # The largest share decides for the Fréchet loss, whose collective must come at one point for all.
+        groups = -(-self.batch // distributed.world_size()) if self.pooled else 1
+        return groups * self.settings.active > self.micro_batch
+
+    def compile(self) -> None:
+        super().compile()
+        encoders: Any = self.matching.encoders
+        for encoder in encoders:
+            compile_blocks(encoder)
+            encoder.read = compiled(encoder.read)
 
     def state(self) -> dict[str, Any]:
         return self.matching.get_extra_state()
@@ -85,11 +112,11 @@ class Posttrain(Stage):
 
     def fetch(self, step: int) -> Groups:
         indices = self.dataset.draw_groups(self.draws(step).key, self.batch, self.settings.real)[self.rows]
-        condition = self.dataset.load(indices[:, 0]).condition
-        if self.pooled or self.cache is not None:
-            return Groups(indices, condition, None)
-        data = self.pinned(self.dataset.load(indices.ravel())).data
-        return Groups(indices, condition, data.unflatten(0, indices.shape))
+        if self.pooled or self.real.cache is not None:
+            return Groups(indices, self.dataset.conditions(indices[:, 0]), None)
+        data, condition = self.pinned(self.dataset.load(indices.ravel()))
+        first = slice(None, None, self.settings.real)
+        return Groups(indices, take(condition, first), data.unflatten(0, indices.shape))
 
     def accumulate(self, fetched: Groups, step: int) -> dict[str, Tensor]:
         s, draws = self.settings, self.draws(step)
@@ -102,32 +129,34 @@ class Posttrain(Stage):
             add_stats(sums, loss, stats, 1)
             return sums
 
+        # Pair-RMS needs all groups at once. Calibrated scales let large maps be held a part at a time.
+        everything = self._targets(groups, draws) if s.scale == "pair-rms" else None
+        scales = self.matching.scales(*everything) if everything else None
         parts = even_parts(len(self.rows), max(1, self.micro_batch // s.active))
-        for part, match in zip(parts, self._matchers(groups, draws, parts), strict=True):
-            noise = self.model.noise(draws[part], "active", s.active)
-            weight = self.weight(len(noise))
-            loss, stats = self._descend(noise, take(groups.condition, part), match, weight, part == parts[-1])
-            add_stats(sums, loss, stats, weight)
+        for part in parts:
+            some = groups.part(part)
+            if everything:
+                reference, real = (_rows(side, part) for side in everything)
+            else:
+                reference, real = self._targets(some, draws[part])
+            known = scales or self.matching.scales(reference, real)
+            match = partial(self.matching.compare, reference=reference, real=real, scales=known)
+            noise, weight = self.model.noise(draws[part], "active", s.active), self.weight(len(some.indices))
+            add_stats(sums, *self._descend(noise, some.condition, match, weight, part == parts[-1]), weight)
+            del reference, real, match  # Before the next part's are made.
         return sums
 
-    def _matchers(self, groups: Groups, draws: Draws, parts: list[slice]) -> Iterator[Match]:
-        """Each part's loss against its references and reals, which are made when it is asked for."""
-
-        def targets(part: slice) -> tuple[Features, Features]:
-            noise = self.model.noise(draws[part], "reference", self.settings.reference)
-            some = groups.part(part)
-            return self._generate(noise, some.condition), self._real_groups(some)
-
-        # Pair-RMS needs all groups at once. Calibrated scales let large maps be held a part at a time.
-        everything = targets(slice(None)) if self.settings.scale == "pair-rms" else None
-        shared = self.matching.scales(*everything) if everything else None
-        for part in parts:
-            reference, real = (_rows(side, part) for side in everything) if everything else targets(part)
-            scales = shared or self.matching.scales(reference, real)
-            yield partial(self.matching.compare, reference=reference, real=real, scales=scales)
+    def _targets(self, groups: Groups, draws: Draws) -> tuple[Features, Features]:
+        """The features of the groups' references, and of their real samples."""
+        reference = self._generate(
+            self.model.noise(draws, "reference", self.settings.reference), groups.condition
+        )
+        if groups.data is None:
+            return reference, _grouped(self.real.of(groups.indices.ravel()), len(groups.indices))
+        return reference, _grouped(self.real.encode(groups.data.flatten(0, 1)), len(groups.indices))
 
     def probe(self, samples: int) -> Features:
-        condition = self._embed(self.dataset.load(np.zeros(samples, int)).condition)
+        condition = self._embed(self.dataset.conditions(np.zeros(samples, int)))
         noise = self.model.noise(self.draws(0, range(samples)), "probe")
         return self._forward(self.model.generator, noise, condition)
 
@@ -141,13 +170,11 @@ class Posttrain(Stage):
     ) -> Matched:
         """Back-propagate `weight * match(features of the samples from noise [groups, samples, ...]).loss`."""
         flat, repeated = noise.flatten(0, 1), _repeat(condition, noise.shape[1])
-        # The largest share decides for the Fréchet loss, whose collective must come at one point for all.
-        most = -(-self.batch // distributed.world_size()) * noise.shape[1] if self.pooled else len(flat)
-        if most <= self.micro_batch:
+        if not self.replays:
             with self.backward_pass(last):
                 matched = match(_grouped(self._forward(self.network, flat, repeated), len(noise)))
                 (weight * matched.loss).backward()
-            return matched
+            return matched._replace(loss=matched.loss.detach())
 
         # Too many for one graph: find the features' gradients first, then replay the samples in parts.
         features = {name: x.requires_grad_() for name, x in self._generate(noise, condition).items()}
@@ -162,7 +189,7 @@ class Posttrain(Stage):
                 torch.autograd.backward([*replayed.values()], [g[part] for g in gradients])
         return matched
 
-    def _forward(self, network: torch.nn.Module, noise: Tensor, condition: Condition) -> Features:
+    def _forward(self, network: nn.Module, noise: Tensor, condition: Condition) -> Features:
         with self.autocast():
             return self.matching.encode(self.model.codec.decode(network(noise, condition)))
 
@@ -175,63 +202,62 @@ class Posttrain(Stage):
         return _grouped(_join(self._forward(network, flat[p], take(repeated, p)) for p in parts), len(noise))
 
     @torch.no_grad()
-    def _real_features(self, data: Tensor) -> Features:
-        """Real samples go through the codec too, so that the generator is not asked for what it loses."""
+    def _encode_real(self, data: Tensor) -> Features:
         codec, found = self.model.codec, []
         for part in even_parts(len(data), self.micro_batch):
             with self.autocast():
-                images = codec.decode(codec.encode(data[part].to(self.device, non_blocking=True)))
+                images = codec.images(codec.encode(data[part].to(self.device, non_blocking=True)))
                 found.append(self.matching.encode(images))
         return _join(found)
-
-    def _real_groups(self, groups: Groups) -> Features:
-        if groups.data is None:
-            return _grouped(self._features_of(groups.indices.ravel()), len(groups.indices))
-        return _grouped(self._real_features(groups.data.flatten(0, 1)), len(groups.indices))
-
-    def _features_of(self, indices: np.ndarray) -> Features:
-        if self.cache is None:
-            return self._real_features(self.dataset.load(indices).data)
-        rows = torch.from_numpy(indices).to(self.device)
-        return {name: x.index_select(0, rows) for name, x in self.cache.items()}
 
     @torch.no_grad()
     def _embed(self, condition: Condition) -> Condition:
         with self.autocast():
             return self.model.embed(map_condition(lambda x: x.to(self.device), condition))
 
-    def _fill_cache(self) -> None:
-        cache: Features = {}
-        with progress("Encoding real samples", len(self.dataset)) as advance:
-            for part in even_parts(len(self.dataset), CALIBRATION_CHUNK):
-                for name, x in self._features_of(np.arange(part.start, part.stop)).items():
-                    if name not in cache:
-                        cache[name] = x.new_empty((len(self.dataset), *x.shape[1:]))
-                    cache[name][part] = x
-                advance(part.stop - part.start)
-        self.cache = cache
+    def _caches(self) -> bool:
+        reused = self.settings.steps * len(self.rows) * self.settings.real > 2 * len(self.dataset)
+        fits = len(self.dataset) * self.real.sample_bytes < CACHE_SHARE * self.free_memory()
+        return reused and fits and not self.pooled
 
     def _calibrate(self) -> None:
         indices = self.dataset.subset(self.recipe.seed, CALIBRATION_SAMPLES)
         with progress("Calibrating", len(indices)) as advance:
             for part in even_parts(len(indices), CALIBRATION_CHUNK):
-                self.matching.calibration.observe(self._features_of(indices[part]))
+                self.matching.calibration.observe(self.real.of(indices[part]))
                 advance(part.stop - part.start)
 
-    def _warm_up(self, samples: int) -> None:
+    def _warm_up(self) -> None:
         """Set both sides' moments from batches like training's, so that their groups have the same shares."""
-        s = self.settings
-        updates = -(-samples // (self.batch * s.active))
-        with progress("Measuring moments", updates) as advance:
-            for update in range(updates):
-                draws = self.draws(update)
-                indices = self.dataset.draw_groups((*draws.key, "moments"), self.batch, s.active)[self.rows]
-                condition = self._embed(self.dataset.load(indices[:, 0]).condition)
-                generated = self._generate(self.model.noise(draws, "moments", s.active), condition)
-                for name, real in self._features_of(indices.ravel()).items():
-                    self.matching.frechet(name).observe(real, "real")
-                    self.matching.frechet(name).observe(generated[name])
+        real_known = self._publish_moments()
+        with progress("Measuring moments", self._warm_up_updates()) as advance:
+            for update in range(self._warm_up_updates()):
+                self._measure_moments(update, real_known)
                 advance()
+
+    def _warm_up_updates(self) -> int:
+        assert isinstance(self.settings.objective, FrechetSettings)
+        return -(-self.settings.objective.warmup // (self.batch * self.settings.active))
+
+    def _publish_moments(self) -> bool:
+        """Set the real moments from the task's published statistics, if it has them for every branch."""
+        judges = self.task.published_targets()
+        for judge, (name, x) in zip(judges, self.real.example.items(), strict=False):
+            if x.is_meta:
+                self.matching.frechet(name).observe(x, "real")
+            else:
+                self.matching.frechet(name).set_real(*published(judge, self.task.resolution).summary[1:3])
+        return bool(judges)
+
+    def _measure_moments(self, update: int, real_known: bool) -> None:
+        draws, active = self.draws(update), self.settings.active
+        indices = self.dataset.draw_groups((*draws.key, "moments"), self.batch, active)[self.rows]
+        condition = self._embed(self.dataset.conditions(indices[:, 0]))
+        for name, x in self._generate(self.model.noise(draws, "moments", active), condition).items():
+            self.matching.frechet(name).observe(x)
+        if not real_known:
+            for name, x in self.real.of(indices.ravel()).items():
+                self.matching.frechet(name).observe(x, "real")
 
 
 def _repeat(condition: Condition, samples: int) -> Condition:

@@ -17,7 +17,7 @@ from priming.core.storage import DamagedFile, load_tree, save_tree, write_text
 
 CHECKPOINT = re.compile(r"(pretrain|posttrain)-(\d+)\.safetensors")
 HEADER = "# A Priming run, with every setting resolved. `--recipe` accepts this file.\n"
-OUTPUTS = ("recipe.toml", "metrics.jsonl", "progress.png", "checkpoints", "samples")
+OUTPUTS = ("recipe.toml", "metrics.jsonl", "scores.jsonl", "progress.png", "checkpoints", "samples")
 MODEL_FILES = ("model", "model.safetensors", "config.json")
 
 

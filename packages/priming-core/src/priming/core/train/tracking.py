@@ -1,4 +1,4 @@
-"""`metrics.jsonl`, and `progress.png` drawn from it."""
+"""`metrics.jsonl`, `progress.png` drawn from it, and `scores.jsonl`."""
 
 import json
 from array import array
@@ -21,21 +21,20 @@ class Tracker:
     def __init__(self, folder: Path, stage: str, step: int) -> None:
         self.folder, self.file = folder, folder / "metrics.jsonl"
         self.series: dict[str, dict[str, array[float]]] = {}
-        kept = []
-        for line in self.file.read_bytes().splitlines() if self.file.exists() else ():
-            with suppress(ValueError, KeyError, TypeError):  # A kill can cut the last line short.
-                record = json.loads(line)
-                if (STAGES.index(record["stage"]), record["step"]) <= (STAGES.index(stage), step):
-                    self._remember(record)
-                    kept.append(line.decode() + "\n")
-        write_text(self.file, "".join(kept))
+        self.scores = folder / "scores.jsonl"
+        for record in _cut_back(self.file, stage, step):
+            self._remember(record)
+        if self.scores.exists():
+            _cut_back(self.scores, stage, step)
 
     def log(self, stage: str, step: int, figures: dict[str, float]) -> None:
         rounded = {name: float(f"{value:.7g}") for name, value in figures.items()}
         record = {"stage": stage, "step": step, **rounded}
-        with self.file.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(record) + "\n")
+        _append(self.file, record)
         self._remember(record)
+
+    def log_scores(self, result: dict[str, Any]) -> None:
+        _append(self.scores, result)
 
     def plot(self) -> None:
         from matplotlib.figure import Figure
@@ -62,6 +61,23 @@ class Tracker:
 def headline(figures: dict[str, float]) -> str:
     """Which figure shows progress. A loss that is divided by its own value does not."""
     return next(name for name in ("mse", "frechet", "loss") if name in figures)
+
+
+def _append(path: Path, record: dict[str, Any]) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write(json.dumps(record) + "\n")
+
+
+def _cut_back(path: Path, stage: str, step: int) -> list[dict[str, Any]]:
+    """Keep the lines up to an update, and return them."""
+    kept = []
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        with suppress(ValueError, KeyError, TypeError):  # A kill can cut the last line short.
+            record = json.loads(line)
+            if (STAGES.index(record["stage"]), record["step"]) <= (STAGES.index(stage), step):
+                kept.append(record)
+    write_text(path, "".join(json.dumps(record) + "\n" for record in kept))
+    return kept
 
 
 def _thin(values: "array[float]") -> np.ndarray:

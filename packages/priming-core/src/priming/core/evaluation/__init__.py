@@ -1,0 +1,1 @@
+"""Scoring generated samples against real ones."""

@@ -1,0 +1,117 @@
+"""Repeat the paper's findings at the demo's scale. Prints Markdown tables, and draws OUT/findings.png.
+
+    python tools/findings.py [--jobs 8]
+
+Each run is the demo with one change. Runs are kept under --out, and a study that is stopped goes on.
+"""
+
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import fmean
+from typing import Annotated, Any
+
+import typer
+from matplotlib.figure import Figure
+from study import Sets, measure
+
+DEMO, LEVEL = "The demo", 0.75
+LEVELS = (0.3, 0.5, LEVEL, 0.9, 1)
+POOLED = "posttrain.encoders=[{name='resnet18.a1_in1k',size=56,layers=[1,2,3],readouts=['mean'],clamp=true}]"
+RUNS = {
+    DEMO: [],
+    "No stage 1": ["pretrain.steps=0"],
+    "Masking": ["pretrain.corruption={kind='masking',patch=8}"],
+    **{f"Noise {level}": [f"pretrain.corruption.level={level}"] for level in LEVELS if level != LEVEL},
+    "Energy MMD": ["posttrain.objective.kind=energy"],
+    "Laplacian MMD": ["posttrain.objective.kind=laplacian"],
+    "Fréchet loss": ["posttrain.objective={kind='frechet',decay=0.99,warmup=5000}", POOLED],
+    "Transport, on its features": [POOLED],
+}
+LENGTHS = (20, 80, 320, 1300)
+RUNS |= {f"Stage 1 of {steps}": [f"pretrain.steps={steps}"] for steps in LENGTHS[:-1]}
+
+
+def trial(out: Path, name: str, seed: int, settings: list[str], probes: int) -> dict[str, Any]:
+    folder = out / f"{''.join(filter(str.isalnum, name))}-{seed}"
+    result = measure(folder, [f"seed={seed}", *RUNS[name], *settings])
+    if name == DEMO or name.startswith("Stage 1"):
+        found = out / f"{folder.name}-alignment/alignment.json"
+        if not found.exists():
+            command = [sys.executable, "-m", "priming.core", "imagenet", "align", str(folder)]
+            subprocess.run(
+                [*command, f"--out={found.parent}", f"--probes={probes}", "--classes=4", "--num=256"],
+                check=True,
+                stdout=sys.stderr,
+            )
+        result["alignment"] = json.loads(found.read_text())[-1]["alignment"]
+    return result
+
+
+def print_tables(results: dict[str, list[dict[str, Any]]], lengths: dict[int, list[dict[str, Any]]]) -> None:
+    print("| Run | Fréchet distance, by seed | Mean | Precision | Recall |\n|---|---|---|---|---|")
+    for name, runs in results.items():
+        fd, precision, recall = (fmean(run[key] for run in runs) for key in ("fd", "precision", "recall"))
+        each = ", ".join(f"{run['fd']:.1f}" for run in runs)
+        print(f"| {name} | {each} | {fd:.1f} | {precision:.2f} | {recall:.2f} |")
+    print(f"\n| Updates of stage 1 | {' | '.join(map(str, lengths))} |\n|{'---|' * (1 + len(lengths))}")
+    for branch in results[DEMO][0]["alignment"]:
+        cells = (", ".join(f"{run['alignment'][branch]:.3g}" for run in runs) for runs in lengths.values())
+        print(f"| `{branch}` | {' | '.join(cells)} |")
+
+
+def plot(
+    results: dict[str, list[dict[str, Any]]], lengths: dict[int, list[dict[str, Any]]], path: Path
+) -> None:
+    figure = Figure(figsize=(11, 7), layout="constrained")
+    (choices, noise), (length, alignment) = figure.subplots(2, 2)
+
+    def curve(axes: Any, points: dict[Any, list[float]], label: str | None = None) -> None:
+        (line,) = axes.plot(list(points), [fmean(values) for values in points.values()], label=label)
+        for x, values in points.items():
+            axes.plot([x] * len(values), values, ".", color=line.get_color())
+
+    distances = {name: [run["fd"] for run in runs] for name, runs in results.items()}
+    named = {name: x for name, x in distances.items() if not name.startswith(("Noise", "Stage 1"))}
+    choices.barh(list(named), [fmean(values) for values in named.values()], color="lightsteelblue")
+    for name, values in named.items():
+        choices.plot(values, [name] * len(values), "k.")
+    choices.set(xlabel="Fréchet distance", title="One change to the demo (dots are seeds)")
+    choices.invert_yaxis()
+    curve(noise, {level: distances.get(f"Noise {level}", distances[DEMO]) for level in LEVELS})
+    noise.set(xlabel="noise level of stage 1", ylabel="Fréchet distance", ylim=0)
+    curve(length, {steps: [run["fd"] for run in runs] for steps, runs in lengths.items()})
+    length.set(xlabel="updates of stage 1", ylabel="Fréchet distance", xscale="log", ylim=0)
+    for branch in results[DEMO][0]["alignment"]:
+        points = {steps: [run["alignment"][branch] for run in runs] for steps, runs in lengths.items()}
+        curve(alignment, points, branch.removeprefix("resnet18.a1_in1k/"))
+    alignment.set(xlabel="updates of stage 1", ylabel="alignment", xscale="log", yscale="log")
+    alignment.legend(fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5))
+    figure.savefig(path, dpi=90)
+
+
+def main(
+    out: Path = Path("runs/findings"),
+    seeds: int = 2,
+    jobs: Annotated[int, typer.Option(help="Runs at a time. One GPU can take many.")] = 1,
+    probes: Annotated[int, typer.Option(help="As for align.")] = 64,
+    set_: Sets = None,
+) -> None:
+    with ThreadPoolExecutor(jobs) as pool:
+        order = sorted(
+            RUNS, key=lambda name: name != DEMO and not name.startswith("Stage 1")
+        )  # Longest first.
+        started = {
+            name: [pool.submit(trial, out, name, s, set_ or [], probes) for s in range(seeds)]
+            for name in order
+        }
+    results = {name: [run.result() for run in started[name]] for name in RUNS}
+    lengths = {steps: results.get(f"Stage 1 of {steps}", results[DEMO]) for steps in LENGTHS}
+    print_tables(results, lengths)
+    plot(results, lengths, out / "findings.png")
+
+
+if __name__ == "__main__":
+    typer.run(main)
