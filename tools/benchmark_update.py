@@ -2,7 +2,7 @@
 
     python tools/benchmark_update.py --recipe b-160 --set pretrain.batch=128 --set posttrain.groups=2
 
-That is one GPU's share of the paper's eight. Stage 2 is also timed against `baseline.py`, in the same process.
+That is one GPU's share of the paper's eight. Stage 2 is also timed against `baseline.py`.
 """
 
 import json

@@ -20,7 +20,6 @@ PICTURE = Image.fromarray(QUADRANTS.repeat(32, 0).repeat(32, 1))
 
 def saved(image, kind, **options):
     image.save(file := io.BytesIO(), kind, **options)
-
     return file.getvalue()
 
 
@@ -34,7 +33,7 @@ def assert_shows(file, expected=QUADRANTS):
     [("RGB", "JPEG"), ("CMYK", "JPEG"), ("CMYK", "TIFF"), ("RGBA", "PNG"), ("RGB", "WEBP"), ("RGB", "GIF")],
 )
 def test_colours_whatever_the_format_and_the_name(tmp_path, mode, kind):
-    (tmp_path / "a.JPEG").write_bytes(saved(PICTURE.convert(mode), kind).read())
+    (tmp_path / "a.JPEG").write_bytes(saved(PICTURE.convert(mode), kind))
     assert_shows(tmp_path / "a.JPEG")
 
 
@@ -54,7 +53,7 @@ def test_transparency_shows_white_and_not_the_hidden_colour():
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_photos_come_out_upright(kind, orientation):
     (exif := Image.Exif())[0x0112] = orientation
-    expected = np.asarray(ImageOps.exif_transpose(Image.open(saved(PICTURE, "JPEG", exif=exif))))
+    expected = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(saved(PICTURE, "JPEG", exif=exif)))))
     assert_shows(saved(PICTURE, kind, exif=exif), expected[16::32, 16::32])
 
 
@@ -142,7 +141,7 @@ def test_a_cache_that_is_mostly_stale_starts_again(folder):
 def test_unreadable_files_are_named_and_counted_every_time(tmp_path, capsys):
     root = write_images(tmp_path / "photos", {"": 1})
     (root / "empty.jpg").touch()
-    (root / "cut.jpg").write_bytes(saved(PICTURE, "JPEG").read()[:-60])
+    (root / "cut.jpg").write_bytes(saved(PICTURE, "JPEG")[:-60])
     for _ in range(2):
         assert cache_images(root, lambda: ["0.png", "cut.jpg", "empty.jpg"], 8).rows.tolist() == [0, -1, -1]
         message = capsys.readouterr().err

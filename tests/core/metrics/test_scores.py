@@ -62,6 +62,8 @@ def test_alignment_agrees_with_the_explicit_jacobian():
     jacobians = torch.randn(4, 30, 200) * torch.logspace(0, -1, 30)[:, None]
     weights, basis = torch.randn(200, requires_grad=True), torch.eye(30)[:3]
     generator = torch.Generator().manual_seed(0)
-    inside, anywhere = sum(responses(jacobians @ weights, [weights], basis, generator) for _ in range(200))
+    inside, anywhere = sum(
+        responses(jacobians @ weights, [weights], basis, generator) for _ in range(200)
+    ).tolist()
     truth = 30 / 3 * (basis @ jacobians).square().sum() / jacobians.square().sum()
-    assert truth > 3 and inside / anywhere == pytest.approx(truth, rel=0.05)
+    assert truth > 3 and inside / anywhere == pytest.approx(truth.item(), rel=0.05)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from priming.core.distributed import total
+from priming.core.distributed import total, world_size
 from priming.core.errors import UserError
 from priming.core.features.encoders import Encoder, Features
 from priming.core.features.scales import Calibration, pair_rms
@@ -119,7 +119,7 @@ class DistributionMatching(nn.Module):
         assert isinstance(self.objective, Frechet)
         if branch not in self.frechets:
             self.frechets[branch] = copy.deepcopy(self.objective)
-            self.frechets[branch].measure = _global_moments
+            self.frechets[branch].measure = _global_moments if world_size() > 1 else Moments.of
         return self.frechets[branch].train(self.training)
 
     def get_extra_state(self) -> dict[str, Any]:

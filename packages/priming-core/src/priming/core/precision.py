@@ -1,7 +1,7 @@
 """Where arithmetic may be cheap, and where it must be exact."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -27,9 +27,17 @@ def full_precision(device: torch.device) -> Iterator[None]:
         yield
 
 
-def tf32(allowed: bool) -> AbstractContextManager[None]:
+@contextmanager
+def tf32(allowed: bool) -> Iterator[None]:
     """Whether a GPU may round the inputs of fp32 products and convolutions to 10 bits."""
-    return _fp32_as("tf32" if allowed else "ieee", "ieee")
+    matmul: Any = torch.backends.cuda.matmul
+    before = matmul.fp32_precision == "tf32"
+    with _fp32_as("tf32" if allowed else "ieee", "ieee"):
+        matmul.allow_tf32 = allowed  # The compiler reads this older switch, and fails if the two disagree.
+        try:
+            yield
+        finally:
+            matmul.allow_tf32 = before
 
 
 @contextmanager

@@ -128,7 +128,7 @@ def load_foreign(path: Path) -> Any:
             return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError:
         raise UserError(f"{path} is damaged, or holds objects that cannot be loaded safely.") from None
-    except (SafetensorError, RuntimeError, EOFError, LookupError, ValueError) as error:
+    except (SafetensorError, RuntimeError, EOFError, LookupError, OSError, ValueError) as error:
         raise DamagedFile(f"{path} is damaged, or is not a file of weights ({str(error)[:80]}).") from None
 
 

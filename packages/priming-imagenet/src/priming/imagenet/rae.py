@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from priming.core.codec import Codec
 from priming.core.downloads import Download
 from priming.core.errors import UserError
-from priming.core.features.encoders import EncoderSettings
+from priming.core.features.encoders import EncoderSettings, Sizes
 from priming.core.nn.patches import unpatchify
 from priming.core.settings import Settings
 from priming.core.storage import load_foreign, renamed
@@ -41,7 +41,7 @@ class RaeSettings(Settings):
 
     @property
     def teacher(self) -> EncoderSettings:
-        sizes = {"embed_dim": self.width, "depth": self.depth, "num_heads": self.heads}
+        sizes: Sizes = {"embed_dim": self.width, "depth": self.depth, "num_heads": self.heads}
         return EncoderSettings(
             name="vit_large_patch16_dinov3.lvd1689m", pretrained=self.pretrained, architecture=sizes
         )

@@ -11,6 +11,7 @@ from priming.core.errors import UserError
 from priming.core.evaluation import references
 from priming.core.evaluation.scorer import Scorer, format_scores
 from priming.core.recipe_files import assign, override, read_recipe, validate
+from priming.core.sampling import RECORD
 from priming.core.task import Model, Task
 from priming.core.train.run_folder import MODEL_FILES
 
@@ -44,14 +45,15 @@ def as_assignments(metrics: list[str] | None, seeds: int | None, reference: str 
 def evaluate(kind: type[Task], recipes: Path, request: Request, processes: int | None) -> int:
     """Print the scores, and return the exit status."""
     task, model = _open(kind, recipes, request)
-    if not distributed.under_torchrun() and (processes := processes or distributed.visible(task.device)) > 1:
+    processes = processes or distributed.visible(task.device)
+    if processes > 1 and not distributed.under_torchrun():
         distributed.check_visible(task.device, processes)
         task.device = distributed.pick_device("cpu")
         Scorer(task, model)  # What can be wrong is found here, once, and downloads are made once.
         return distributed.launch(processes, [kind.model_type.task, *request.arguments()])
     scorer, samples = Scorer(task, model), None
     if model is None:
-        table = assign(task.recipe.to_table(), "data.path", str(request.model))
+        table = assign(task.recipe.to_table(), "data.path", str(_images_in(request.model)))
         samples = kind(validate(table, kind.recipe_type)).dataset
     with distributed.process_group(task.device):
         if model is not None:
@@ -66,6 +68,11 @@ def evaluate(kind: type[Task], recipes: Path, request: Request, processes: int |
     return 0
 
 
+def _images_in(folder: Path) -> Path:
+    """`sample` writes its sheet beside the images."""
+    return folder / "images" if (folder.expanduser() / RECORD).is_file() else folder
+
+
 def _open(kind: type[Task], recipes: Path, request: Request) -> tuple[Task, Model | None]:
     """The task whose recipe says how to score, and the model unless MODEL is a folder of samples."""
     for assignment in request.assignments:
@@ -74,7 +81,7 @@ def _open(kind: type[Task], recipes: Path, request: Request) -> tuple[Task, Mode
     assignments = request.assignments + [f"evaluate.num={request.num}"] * bool(request.num)
     source, table = request.model.expanduser(), read_recipe(request.recipe or "small", recipes)
     is_model = not source.is_dir() or any((source / name).exists() for name in (*MODEL_FILES, "recipe.toml"))
-    if not is_model and (found := kind.recipe_for_samples(table, source)):
+    if not is_model and (found := kind.recipe_for_samples(table, _images_in(source))):
         found = assign(found, "data.path", str(request.data)) if request.data else found
         recipe = validate(override(found, assignments), kind.recipe_type)
         named = request.recipe or recipe.data.path or recipe.evaluate.stats

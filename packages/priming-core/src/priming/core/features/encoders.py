@@ -101,10 +101,13 @@ class EncoderSettings(Settings):
     fp32: bool = False
     weight: PositiveFloat = 1
 
+    def __hash__(self) -> int:
+        return hash(self.model_dump_json())
+
     def build(self, device: torch.device = CPU, bf16: bool = False) -> Encoder:
         """With `bf16`, the encoder is for use under autocast alone. On the meta device, nothing is loaded."""
         options = self.model_dump(exclude={"name", "pretrained", "architecture", "layers", "size"})
-        encoder = Encoder(self.network(device), **options).to(device, memory_format=torch.channels_last)
+        encoder = Encoder(self.network(device), **options).to(device).to(memory_format=torch.channels_last)
         try:
             if self.size:
                 encoder.network(torch.zeros(1, 3, 8, 8, device=device))

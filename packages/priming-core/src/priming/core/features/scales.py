@@ -37,7 +37,7 @@ class Calibration:
             ):
                 pairs = squared_distances(chunk, chunk).triu(1)
                 # Duplicates and blank positions would drag the median to 0.
-                if len(pairs := pairs[pairs > 0]):
+                if not pairs.is_meta and len(pairs := pairs[pairs > 0]):
                     self.medians.setdefault(name, []).append(pairs.median().sqrt().item())
 
     def scales(self) -> dict[str, float]:

@@ -71,6 +71,8 @@ def _solve(
 ) -> tuple[Tensor, Tensor]:
     """Halve epsilon down to its value, carrying the potentials along, and finish with Newton's method."""
     count, n, m = cost.shape
+    if n > 1 and cost.is_meta:  # For `plan`, the usual work: 150 products with a vector, and two Hessians.
+        cost.new_empty(count, 150 + 2 * n, n).bmm(cost)
     if n == 1 or count == 0 or cost.is_meta:
         return 0 * cost.to(dtype) + 1 / m, cost.new_zeros(count, dtype=torch.long)
     logits = cost.to(torch.float64, copy=True, memory_format=torch.contiguous_format).neg_()

@@ -47,7 +47,7 @@ def compile_blocks(network: nn.Module) -> None:
     Blocks of one shape share their code, so this takes a fraction of the time that the whole would.
     """
     for module in _blocks(network) or [network]:
-        module.forward = compiled(module.forward)  # type: ignore[method-assign]
+        module.forward = compiled(module.forward)
 
 
 def uncompile(network: nn.Module) -> None:

@@ -52,7 +52,7 @@ def _plan_stage(stage: Stage, memory: int) -> dict[str, Any]:
     stage.free_memory = lambda: memory - weights
     stage.choose_micro_batch()
     samples = min(stage.micro_batch, stage.batch * getattr(stage.settings, "active", 1))
-    peak = weights + stage.held_bytes() + int(samples * stage.sample_bytes() / GPU_SHARE)
+    peak = weights + stage.held_bytes() + int(samples * stage.sample_bytes / GPU_SHARE)
 
     once, each = Ledger(networks), Ledger(networks)
     stage.rehearse(once.charge)

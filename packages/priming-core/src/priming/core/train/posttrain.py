@@ -86,8 +86,11 @@ class Posttrain(Stage):
         if self._caches():
             charge(len(self.dataset), one)
             self.real.cache = self.real.room()
-        elif self.settings.scale == "calibrated":
-            charge(min(len(self.dataset), CALIBRATION_SAMPLES), one)
+        if self.settings.scale == "calibrated":
+            count, size = (min(len(self.dataset), n) for n in (CALIBRATION_SAMPLES, CALIBRATION_CHUNK))
+            chunk = {name: x.expand(size, -1, -1) for name, x in self.real.example.items()}
+            charge(count, one)
+            charge(count / size, partial(self.matching.calibration.observe, chunk))
         self.rows = range(1)
 
     @property

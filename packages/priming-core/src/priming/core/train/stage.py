@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import torch
@@ -91,9 +91,10 @@ class Stage(ABC):
     def choose_micro_batch(self) -> None:
         """All processes take the same, so that their collectives come in one order."""
         if self.settings.micro_batch is None:
-            fits = samples_that_fit(self.sample_bytes(), self.free_memory() - self.held_bytes(), self.device)
+            fits = samples_that_fit(self.sample_bytes, self.free_memory() - self.held_bytes(), self.device)
             self.micro_batch = distributed.least(fits, self.device)
 
+    @cached_property
     def sample_bytes(self) -> int:
         with self.autocast():
             return activation_bytes(self.probe)

@@ -21,7 +21,8 @@ class Lpips(Network):
     def __init__(self, size: int | None = None, widths: Sequence[int] = (64, 128, 256, 512, 512)) -> None:
         super().__init__()
         self.size, self.normalise = size, Normalise()
-        self.features, self.taps, inputs = nn.Sequential(), [], 3
+        self.features, inputs = nn.Sequential(), 3
+        self.taps: list[int] = []
         for width, depth in zip(widths, (2, 2, 3, 3, 3), strict=True):
             if self.taps:
                 self.features.append(nn.MaxPool2d(2))
