@@ -30,13 +30,13 @@ RUNS = {
     "Fréchet loss": ["posttrain.objective={kind='frechet',decay=0.99,warmup=5000}", POOLED],
     "Transport, on its features": [POOLED],
 }
-LENGTHS = (20, 80, 320, 1300)
-RUNS |= {f"Stage 1 of {steps}": [f"pretrain.steps={steps}"] for steps in LENGTHS[:-1]}
+SHARES = (64, 16, 4)
+"""Stage 1 is also cut to one part in each of these."""
 
 
 def trial(out: Path, name: str, seed: int, settings: list[str], probes: int) -> dict[str, Any]:
     folder = out / f"{''.join(filter(str.isalnum, name))}-{seed}"
-    result = measure(folder, [f"seed={seed}", *RUNS[name], *settings])
+    result = measure(folder, [f"seed={seed}", *settings])
     if name == DEMO or name.startswith("Stage 1"):
         found = out / f"{folder.name}-alignment/alignment.json"
         if not found.exists():
@@ -97,18 +97,22 @@ def main(
     seeds: int = 2,
     jobs: Annotated[int, typer.Option(help="Runs at a time. One GPU can take many.")] = 1,
     probes: Annotated[int, typer.Option(help="As for align.")] = 64,
+    pretrain: Annotated[int, typer.Option(min=64, help="Updates of stage 1.")] = 1300,
     set_: Sets = None,
 ) -> None:
+    short = {pretrain // share: f"Stage 1 of {pretrain // share} updates" for share in SHARES}
+    runs = RUNS | {name: [f"pretrain.steps={steps}"] for steps, name in short.items()}
+    runs = {name: [f"pretrain.steps={pretrain}", *(set_ or []), *change] for name, change in runs.items()}
     with ThreadPoolExecutor(jobs) as pool:
         order = sorted(
             RUNS, key=lambda name: name != DEMO and not name.startswith("Stage 1")
         )  # Longest first.
         started = {
-            name: [pool.submit(trial, out, name, s, set_ or [], probes) for s in range(seeds)]
+            name: [pool.submit(trial, out, name, s, runs[name], probes) for s in range(seeds)]
             for name in order
         }
-    results = {name: [run.result() for run in started[name]] for name in RUNS}
-    lengths = {steps: results.get(f"Stage 1 of {steps}", results[DEMO]) for steps in LENGTHS}
+    results = {name: [run.result() for run in started[name]] for name in runs}
+    lengths = {steps: results[name] for steps, name in (short | {pretrain: DEMO}).items()}
     print_tables(results, lengths)
     plot(results, lengths, out / "findings.png")
 
