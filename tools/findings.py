@@ -105,7 +105,7 @@ def main(
     runs = {name: [f"pretrain.steps={pretrain}", *(set_ or []), *change] for name, change in runs.items()}
     with ThreadPoolExecutor(jobs) as pool:
         order = sorted(
-            RUNS, key=lambda name: name != DEMO and not name.startswith("Stage 1")
+            runs, key=lambda name: name != DEMO and not name.startswith("Stage 1")
         )  # Longest first.
         started = {
             name: [pool.submit(trial, out, name, s, runs[name], probes) for s in range(seeds)]

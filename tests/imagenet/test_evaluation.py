@@ -108,6 +108,13 @@ def test_scores_during_training_change_nothing_and_resume(tmp_path, score, finis
     assert_same_weights(run, finished_run)
 
 
+def test_options_outrank_a_runs_statistics(tmp_path, score):
+    np.savez("a.npz", mu=np.zeros(64), sigma=np.eye(64))
+    run = run_tiny(tmp_path / "run", "posttrain.steps=0", "evaluate={stats='a.npz',num=8}")
+    assert "a.npz" in score(run)["reference"]["name"]
+    assert "Fashion" in score(run, "--reference=data")["reference"]["name"]
+
+
 @pytest.fixture
 def imagenet_model(tmp_path):
     """Untrained, and tiny but for its resolution and its classes."""

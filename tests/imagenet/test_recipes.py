@@ -134,7 +134,7 @@ def test_the_plan_of_l():
         ("b-160", []),
         ("b-160", ["posttrain.micro_batch=3", "posttrain.steps=30"]),
         ("b-160-rae", ["posttrain.scale=pair-rms"]),
-        ("b-80-fd", []),
+        ("b-80-fd", ["posttrain.micro_batch=4"]),
     ],
 )
 def test_the_plan_agrees_with_a_counted_run(tmp_path, name, settings):

@@ -96,6 +96,29 @@ def test_a_table_of_file_names_is_not_a_shard(tmp_path, files):
     assert read(tmp_path / "folder").classes == [*COUNTS]
 
 
+def test_stray_shards_leave_a_folder_of_images_as_it_was(tmp_path, files):
+    folder = write_images(tmp_path / "folder", {"more": 3})
+    before = read(folder).fingerprint
+    write_shard(folder / "cat/extra.parquet", [files[0].read_bytes()], [0])
+    assert read(folder).fingerprint == before
+    (folder / "notes.parquet").write_text("a pointer to a file that was never fetched")
+    assert read(folder).fingerprint == before
+
+
+def test_only_the_training_split_trains(tmp_path, files, capsys):
+    write_images(tmp_path / "hub", {"": 1})
+    for name, count in {"train": 4, "dev": 2, "extra": 1}.items():
+        write_shard(tmp_path / f"hub/data/{name}-0.parquet", [files[0].read_bytes()] * count, [0] * count)
+    assert [len(read(tmp_path / "hub", held_out)) for held_out in (False, True)] == [4, 2]
+    assert "extra-0.parquet" in capsys.readouterr().err
+
+
+def test_shards_of_paths_are_refused(tmp_path, files):
+    write_shard(tmp_path / "hub/a.parquet", [{"bytes": None, "path": str(files[0])}], [0])
+    with pytest.raises(UserError, match="save_to_disk"):
+        read(tmp_path / "hub")
+
+
 def test_prepare_resumes(tmp_path, files, command, monkeypatch):
     for index in range(2):
         write_shard(tmp_path / f"hub/{index}.parquet", [file.read_bytes() for file in files], [index] * 7)

@@ -109,7 +109,9 @@ class DistributionMatching(nn.Module):
     def compare_moments(self, active: Features, real: Features | None = None) -> Matched:
         """The Fréchet loss. Groups and positions are pooled."""
         weights = self._weights(active)
-        terms = {name: self.frechet(name)(x, real and real[name]) for name, x in active.items()}
+        terms = {
+            name: self.frechet(name)(x.flatten(0, -2), real and real[name]) for name, x in active.items()
+        }
         loss = torch.stack([weights[name] * term.loss for name, term in terms.items()]).sum()
         distance = torch.stack([weights[name] * term.stats["frechet"] for name, term in terms.items()]).sum()
         return Matched(loss, {"frechet": distance})

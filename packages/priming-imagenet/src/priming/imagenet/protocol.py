@@ -8,6 +8,7 @@ from priming.core.features.encoders import EncoderSettings
 
 RESOLUTION = 256
 AUTHORS = "jaykim1102/priming"
+"""It was private when it was announced, and may need a login."""
 FID_STATISTICS = Download(
     "https://raw.githubusercontent.com/LTH14/JiT/cbc743a2ada5e9762697da2c83f8c4f8379e8c17/fid_stats",
     "jit_in256_stats.npz",
@@ -18,13 +19,18 @@ FID_FEATURES = Download(
     "data/prc/VIRTUAL_imagenet256_labeled_inception.pt",
     81_900_000,
     "3b32afa31a7b962bdbc08d7f1dbc01bb35ccf19a",
+    gated=True,
 )
 
 
 def _judge(short: str, name: str, size: int | None, file: str | None = None) -> Judge:
     file = file or f"{name.replace('.', '_')}_in256_t{size}"
     statistics = Download(
-        AUTHORS, f"assets/fid_stats/{file}_stats.npz", None, "e2065caa4809c4b0105f454deba06339a62e5dfd"
+        AUTHORS,
+        f"assets/fid_stats/{file}_stats.npz",
+        None,
+        "e2065caa4809c4b0105f454deba06339a62e5dfd",
+        gated=True,
     )
     # FDr's ConvNeXt feature is the mean over positions, before the head's norm.
     read = {"layers": (3,), "readouts": ("mean",)} if short == "convnext" else {}
@@ -52,11 +58,12 @@ def published_judge(encoder: EncoderSettings) -> Judge | None:
     return next((judge for judge in FDR if judge.encoder == plain), None)
 
 
-def on_imagenet(metrics: dict[str, Metric]) -> dict[str, Metric]:
+def on_imagenet(metrics: dict[str, Metric], own_stats: bool) -> dict[str, Metric]:
     """The common metrics with published statistics where there are any, and FDr."""
     (fd,), (fid,) = metrics["fd"].judges, metrics["fid"].judges
     if same := published_judge(fd.encoder):
-        fd = same._replace(name="fd")
+        # The published view shares its pass with FDr. A file from `stats` has the usual one.
+        fd = fd._replace(published=same.published) if own_stats else same._replace(name="fd")
     if fid.name == "fid":
         fid = fid._replace(published=(FID_STATISTICS, FID_FEATURES))
     return {"fd": Metric([fd]), "fid": Metric([fid]), "fdr": Metric(list(FDR), _ratios)}

@@ -30,6 +30,11 @@ def list_shards(path: Path, held_out: bool) -> Listing | None:
     splits: dict[str, list[Path]] = {}
     for file in sorted(_find(path, DEPTH)):
         splits.setdefault(_split(file.relative_to(path)), []).append(file)
+    unnamed = splits.pop("", [])
+    if unnamed and "train" in splits:
+        warn(f"{len(unnamed):,} shards belong to no known split, and are left out, such as {unnamed[0]}.")
+    elif unnamed:
+        splits["train"] = unnamed
     order = sorted(splits.keys() - {"train"}, reverse=True)  # A validation split comes before a test split.
     held_out = held_out and "train" in splits and bool(order)
     split = order[0] if held_out or (order and "train" not in splits) else "train"
@@ -87,9 +92,11 @@ def _find(path: Path, depth: int) -> Iterator[Path]:
 
 def _split(relative: Path) -> str:
     words = [
-        w for w in re.split(r"[^a-z]+", relative.as_posix().lower()) if re.fullmatch(f"train|{HELD_OUT}", w)
+        w
+        for w in re.split(r"[^a-z]+", relative.as_posix().lower())
+        if re.fullmatch(f"train|dev|{HELD_OUT}", w)
     ]
-    return words[-1] if words else "train"
+    return words[-1] if words else ""
 
 
 def _check_one_set(files: list[Path]) -> None:
@@ -186,6 +193,11 @@ def _image(cell: Any, file: Path) -> Stored:
     """A file's content, alone or in a struct with its path, or nested lists of pixels."""
     if not cell.is_valid or not hasattr(cell.type, "value_type"):
         content = cell.as_py()
+        if isinstance(content, dict) and content.get("bytes") is None and content.get("path"):
+            raise UserError(
+                f"{file} holds the paths of its images, and not the images. Give their folder as --data, "
+                "or write the data set with save_to_disk, which embeds them."
+            )
         content = content.get("bytes") if isinstance(content, dict) else content
         return content if isinstance(content, bytes) else b""
     values, shape = cell.values, [len(cell.values)]

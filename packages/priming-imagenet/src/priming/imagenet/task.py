@@ -141,8 +141,10 @@ class ImageTask(Task[ImageRecipe, LabelledImages, ImageModel]):
                 "The published statistics are of ImageNet's 1,000 classes at 256 px, and this is not. "
                 "Score against your own data with --reference data."
             )
-        if fits and (reference == "published" or (reference == "auto" and self._has_imagenet())):
-            return protocol.on_imagenet(common)
+        path = self.recipe.data.path
+        moved = model is not None and path is not None and not path.exists()  # Its classes must then do.
+        if fits and (reference == "published" or (reference == "auto" and (moved or self._has_imagenet()))):
+            return protocol.on_imagenet(common, self.recipe.evaluate.stats is not None)
         return common | {"fdr": protocol.NO_FDR}
 
     def published_targets(self) -> list[Judge]:

@@ -45,6 +45,10 @@ def as_assignments(metrics: list[str] | None, seeds: int | None, reference: str 
 def evaluate(kind: type[Task], recipes: Path, request: Request, processes: int | None) -> int:
     """Print the scores, and return the exit status."""
     task, model = _open(kind, recipes, request)
+    keys = {assignment.partition("=")[0].strip() for assignment in request.assignments}
+    if (request.data or "evaluate.reference" in keys) and "evaluate.stats" not in keys:
+        settings = task.recipe.evaluate.model_copy(update={"stats": None})  # The options outrank the recipe.
+        task = kind(task.recipe.model_copy(update={"evaluate": settings}))
     processes = processes or distributed.visible(task.device)
     if processes > 1 and not distributed.under_torchrun():
         distributed.check_visible(task.device, processes)

@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 
 from priming.core import distributed
+from priming.core.console import warn
 from priming.core.data.dataset import Dataset
 from priming.core.data.prefetch import prefetch
+from priming.core.downloads import Download
 from priming.core.errors import UserError
 from priming.core.evaluation.judges import Judge, View
 from priming.core.evaluation.summaries import Summary, summarise
@@ -94,15 +96,19 @@ def load(path: Path) -> tuple[Reference, dict[str, Any] | None]:
 
 def published(judge: Judge, resolution: int, folder: Path | None = None) -> Reference:
     """A judge's published statistics. A copy in `folder` is used before a download."""
-    copies = [folder and folder / Path(file.file).name for file in judge.published]
-    paths = [
-        c if c and c.is_file() else f.fetch(OFFLINE) for c, f in zip(copies, judge.published, strict=True)
-    ]
-    summary = load(paths[0])[0].summary
+
+    def local(file: Download) -> Path:
+        copy = folder and folder / Path(file.file).name
+        return copy if copy and copy.is_file() else file.fetch(OFFLINE)
+
+    summary = load(local(judge.published[0]))[0].summary
     origin = {"name": judge.published[0].name, "resolution": resolution, "published": True}
-    if len(paths) > 1:
-        summary = summary._replace(features=load_foreign(paths[1]).float())
-        origin["features"] = judge.published[1].name
+    for file in judge.published[1:]:
+        try:
+            summary = summary._replace(features=load_foreign(local(file)).float())
+            origin["features"] = file.name
+        except UserError as error:
+            warn(f"Precision and recall are left out. {error}")
     return Reference(summary, origin)
 
 

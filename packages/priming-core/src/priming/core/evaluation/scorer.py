@@ -90,7 +90,7 @@ class Scorer:
         if judge.published:
             return references.published(judge, self.task.resolution)
         if self.settings.reference == "published":
-            raise UserError(f"There are no published statistics for {judge.name} in {judge.encoder.label}.")
+            raise UserError(f"There are no published statistics in {judge.encoder.label}. Try --metric fid.")
         return None
 
     def _check_held_out(self, model: Model) -> None:

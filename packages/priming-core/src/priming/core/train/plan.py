@@ -1,6 +1,7 @@
 """What a run will cost, found by rehearsing the trainer's own code on tensors that hold no values."""
 
 import copy
+import sys
 from collections import Counter
 from itertools import chain
 from typing import Any
@@ -54,6 +55,9 @@ def _plan_stage(stage: Stage, memory: int) -> dict[str, Any]:
     samples = min(stage.micro_batch, stage.batch * getattr(stage.settings, "active", 1))
     peak = weights + stage.held_bytes() + int(samples * stage.sample_bytes / GPU_SHARE)
 
+    # Only a replay changes the counts, and few passes are quick to rehearse.
+    replays = isinstance(stage, Posttrain) and stage.replays
+    stage.micro_batch = stage.together - 1 if isinstance(stage, Posttrain) and replays else sys.maxsize
     once, each = Ledger(networks), Ledger(networks)
     stage.rehearse(once.charge)
     each.charge(stage.batch / len(stage.rows), lambda: stage.accumulate(stage.fetch(0), 0))
@@ -77,7 +81,7 @@ def _plan_stage(stage: Stage, memory: int) -> dict[str, Any]:
             for name, flops in total.most_common()
         },
         "micro_batch": samples,
-        "replay": isinstance(stage, Posttrain) and stage.replays,
+        "replay": replays,
         "memory": peak,
     }
 

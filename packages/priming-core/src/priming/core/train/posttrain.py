@@ -95,10 +95,14 @@ class Posttrain(Stage):
 
     @property
     def replays(self) -> bool:
-        """Whether the samples that are matched together are too many for one graph."""
+        return self.together > self.micro_batch
+
+    @property
+    def together(self) -> int:
+        """The active samples that are matched together, and need one graph or else a replay."""
         # The largest share decides for the Fréchet loss, whose collective must come at one point for all.
         groups = -(-self.batch // distributed.world_size()) if self.pooled else 1
-        return groups * self.settings.active > self.micro_batch
+        return groups * self.settings.active
 
     def compile(self) -> None:
         super().compile()
