@@ -109,7 +109,7 @@ def test_scores_during_training_change_nothing_and_resume(tmp_path, score, finis
 
 
 def test_options_outrank_a_runs_statistics(tmp_path, score):
-    np.savez("a.npz", mu=np.zeros(64), sigma=np.eye(64))
+    np.savez("a.npz", mu=np.zeros(128), sigma=np.eye(128))
     run = run_tiny(tmp_path / "run", "posttrain.steps=0", "evaluate={stats='a.npz',num=8}")
     assert "a.npz" in score(run)["reference"]["name"]
     assert "Fashion" in score(run, "--reference=data")["reference"]["name"]

@@ -14,7 +14,7 @@ from priming.core.errors import UserError
 from priming.core.evaluation import references
 from priming.core.evaluation.judges import Judge, Scores, View
 from priming.core.evaluation.references import Reference
-from priming.core.evaluation.summaries import MAX_KEPT, Summary, summarise
+from priming.core.evaluation.summaries import MAX_KEPT, Summary, extract, summarise
 from priming.core.metrics.coverage import precision_recall
 from priming.core.metrics.inception_score import inception_score
 from priming.core.metrics.moments import frechet_distance, matrix_root
@@ -48,6 +48,14 @@ class Scorer:
         networks = {settings: settings.build(task.device) for settings in {j.encoder for j in self.judges}}
         self.encoders = {judge.view: networks[judge.encoder] for judge in self.judges}
         self.keep = {judge.view for judge in self.judges if judge.prefix is not None}
+        blank = torch.zeros(1, 3, task.resolution, task.resolution, device=task.device)
+        for judge in (judge for judge in self.judges if judge.name in self.stored):
+            summary, origin = self.stored[judge.name]
+            if (dim := extract(judge.view, self.encoders[judge.view], blank).shape[1]) != len(summary.mean):
+                raise UserError(
+                    f"{origin['name']} has {len(summary.mean):,} features, and {judge.encoder.label} gives "
+                    f"{dim:,}. It was made with another encoder."
+                )
 
     def check(self, model: Model) -> None:
         """Refuse now what `score_model` would refuse later."""
@@ -105,12 +113,7 @@ class Scorer:
         """The scores of each judge."""
         found = {}
         for judge in self.judges:
-            ours, (theirs, origin) = generated[judge.view], self.references[judge.name]
-            if len(ours.mean) != len(theirs.mean):
-                raise UserError(
-                    f"{origin['name']} has {len(theirs.mean):,} features, and {judge.encoder.label} gives "
-                    f"{len(ours.mean):,}. It was made with another encoder."
-                )
+            ours, theirs = generated[judge.view], self.references[judge.name].summary
             found[judge.name] = scores = {judge.name: distance(ours, theirs)}
             if judge.prefix is not None and ours.features is not None and theirs.features is not None:
                 shares = precision_recall(ours.features, theirs.features.to(ours.features))
