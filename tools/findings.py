@@ -8,7 +8,7 @@ Each run is the demo with one change. Runs are kept under --out, and a study tha
 import json
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Any
@@ -18,36 +18,47 @@ from matplotlib.figure import Figure
 from study import Sets, measure
 
 DEMO, LEVEL = "The demo", 0.75
-LEVELS = (0.3, 0.5, LEVEL, 0.9, 1)
+LEVELS = (0.5, LEVEL, 0.9, 1)
+REFERENCE = "held-out.npz"
 POOLED = "posttrain.encoders=[{name='resnet18.a1_in1k',size=56,layers=[1,2,3],readouts=['mean'],clamp=true}]"
 RUNS = {
     DEMO: [],
     "No stage 1": ["pretrain.steps=0"],
     "Masking": ["pretrain.corruption={kind='masking',patch=8}"],
     **{f"Noise {level}": [f"pretrain.corruption.level={level}"] for level in LEVELS if level != LEVEL},
+}
+OBJECTIVES = {
     "Energy MMD": ["posttrain.objective.kind=energy"],
     "Laplacian MMD": ["posttrain.objective.kind=laplacian"],
     "Fréchet loss": ["posttrain.objective={kind='frechet',decay=0.99,warmup=5000}", POOLED],
     "Transport, on its features": [POOLED],
 }
-SHARES = (64, 16, 4)
+SHARES = (16, 4)
 """Stage 1 is also cut to one part in each of these."""
 
 
-def trial(out: Path, name: str, seed: int, settings: list[str], probes: int) -> dict[str, Any]:
+def trial(
+    out: Path, name: str, seed: int, settings: list[str], probes: int, demo: Future | None
+) -> dict[str, Any]:
+    """With `demo`, the run starts from that one's stage 1."""
     folder = out / f"{''.join(filter(str.isalnum, name))}-{seed}"
-    result = measure(folder, [f"seed={seed}", *settings])
+    if demo:
+        start = max(demo.result()["folder"].glob("checkpoints/pretrain-*"))
+        settings = [*settings, "pretrain.steps=0", f"init={start}"]
+    result = measure(folder, [f"seed={seed}", f"evaluate.stats={out / REFERENCE}", *settings])
     if name == DEMO or name.startswith("Stage 1"):
         found = out / f"{folder.name}-alignment/alignment.json"
         if not found.exists():
-            command = [sys.executable, "-m", "priming.core", "imagenet", "align", str(folder)]
-            subprocess.run(
-                [*command, f"--out={found.parent}", f"--probes={probes}", "--classes=4", "--num=256"],
-                check=True,
-                stdout=sys.stderr,
+            priming(
+                "align", folder, f"--out={found.parent}", f"--probes={probes}", "--classes=4", "--num=256"
             )
         result["alignment"] = json.loads(found.read_text())[-1]["alignment"]
-    return result
+    return result | {"folder": folder}
+
+
+def priming(*arguments: object) -> None:
+    command = [sys.executable, "-m", "priming.core", "imagenet", *map(str, arguments)]
+    subprocess.run(command, check=True, stdout=sys.stderr)
 
 
 def print_tables(results: dict[str, list[dict[str, Any]]], lengths: dict[int, list[dict[str, Any]]]) -> None:
@@ -97,20 +108,27 @@ def main(
     seeds: int = 2,
     jobs: Annotated[int, typer.Option(help="Runs at a time. One GPU can take many.")] = 1,
     probes: Annotated[int, typer.Option(help="As for align.")] = 64,
-    pretrain: Annotated[int, typer.Option(min=64, help="Updates of stage 1.")] = 1300,
+    pretrain: Annotated[int, typer.Option(min=16, help="Updates of stage 1.")] = 1300,
     set_: Sets = None,
 ) -> None:
     short = {pretrain // share: f"Stage 1 of {pretrain // share} updates" for share in SHARES}
-    runs = RUNS | {name: [f"pretrain.steps={steps}"] for steps, name in short.items()}
+    runs = RUNS | OBJECTIVES | {name: [f"pretrain.steps={steps}"] for steps, name in short.items()}
     runs = {name: [f"pretrain.steps={pretrain}", *(set_ or []), *change] for name, change in runs.items()}
+    if not (out / REFERENCE).exists():
+        priming(
+            "stats",
+            "--recipe=demo",
+            "--held-out",
+            f"--out={out / REFERENCE}",
+            *(f"--set={x}" for x in set_ or ()),
+        )
+    started: dict[str, list[Future]] = {}
     with ThreadPoolExecutor(jobs) as pool:
-        order = sorted(
-            runs, key=lambda name: name != DEMO and not name.startswith("Stage 1")
-        )  # Longest first.
-        started = {
-            name: [pool.submit(trial, out, name, s, runs[name], probes) for s in range(seeds)]
-            for name in order
-        }
+        for name in sorted(runs, key=OBJECTIVES.__contains__):
+            demos = started[DEMO] if name in OBJECTIVES else [None] * seeds
+            started[name] = [
+                pool.submit(trial, out, name, s, runs[name], probes, demos[s]) for s in range(seeds)
+            ]
     results = {name: [run.result() for run in started[name]] for name in runs}
     lengths = {steps: results[name] for steps, name in (short | {pretrain: DEMO}).items()}
     print_tables(results, lengths)
