@@ -109,3 +109,12 @@ def test_reconstruction_golden():
     assert relative_error(loss, vectors["pixel.loss"]) < 2e-5
     assert relative_error(stats["mse"], vectors["pixel.mean_mse"]) < 2e-5
     assert relative_error(torch.autograd.grad(loss, prediction)[0], vectors["pixel.grad"]) < 2e-5
+
+
+def test_repeating_every_column_leaves_transport_as_it_is():
+    """A GPU relies on this to solve both terms as one batch."""
+    squared = torch.rand(3, 8, 6, requires_grad=True)
+    values = [OptimalTransport().discrepancy(x)[0].sum() for x in (squared, squared.tile(2))]
+    torch.testing.assert_close(
+        *(torch.autograd.grad(value, squared)[0] for value in values), atol=1e-5, rtol=0
+    )

@@ -1,6 +1,7 @@
 """Squared distances between two sets of long feature vectors."""
 
 from collections.abc import Iterator
+from functools import reduce
 from typing import Any
 
 import torch
@@ -28,11 +29,11 @@ def squared_distances(a: Tensor, b: Tensor, dtype: torch.dtype = torch.float32) 
 
 
 def _centred_slices(a: Tensor, b: Tensor, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor]]:
-    width = max(1, SLICE_VALUES // (a[..., 0].numel() + b[..., 0].numel()))
-    for x, y in zip(a.split(width, -1), b.split(width, -1), strict=True):
-        x, y = x.to(dtype, copy=True), y.to(dtype, copy=True)
-        centre = x.mean(-2, keepdim=True)
-        yield x.sub_(centre), y.sub_(centre)
+    values = SLICE_VALUES if a.is_cpu else 4 * SLICE_VALUES  # On a GPU, each call costs more than its work.
+    width = max(1, values * a.shape[-1] // max(1, a.numel() + b.numel()))
+    for x, y in zip(a.split(width, -1), b.split(width, -1), strict=True) if width < a.shape[-1] else [(a, b)]:
+        centre = x.mean(-2, keepdim=True, dtype=dtype)
+        yield x - centre, (y - centre).to(dtype)
 
 
 class _SquaredDistances(torch.autograd.Function):
@@ -41,23 +42,26 @@ class _SquaredDistances(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
         ctx.save_for_backward(a, b)
-        norms = a.new_zeros((*a.shape[:-1], b.shape[-2]), dtype=dtype)
-        gram = torch.zeros_like(norms)
         with full_precision(a.device):
-            for x, y in _centred_slices(a, b, dtype):
-                gram += x @ y.mT
-                norms += x.square_().sum(-1).unsqueeze(-1) + y.square_().sum(-1).unsqueeze(-2)
-        result = norms - 2 * gram
+            parts = [(x @ y.mT, _lengths(x) + _lengths(y).mT) for x, y in _centred_slices(a, b, dtype)]
+        gram, norms = (reduce(torch.add, terms) for terms in zip(*parts, strict=True))
+        result = norms.sub(gram, alpha=2)
         return result.masked_fill_(result < 16 * torch.finfo(dtype).eps * norms, 0)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         a, b = ctx.saved_tensors
-        grad = 2 * grad
+        grad = 2 * grad.reshape(-1, *grad.shape[-2:])
+        totals, (x, y) = grad.sum(-1, keepdim=True), (z.reshape(-1, *z.shape[-2:]) for z in (a, b))
         with full_precision(a.device):
-            parts = [
-                x.mul_(grad.sum(-1, keepdim=True)).sub_(grad @ y).to(a.dtype)
-                for x, y in _centred_slices(a, b, grad.dtype)
-            ]
-        return torch.cat(parts, -1), None, None
+            slices = _centred_slices(x, y, grad.dtype)
+            parts = [x.mul_(totals).baddbmm_(grad, y, alpha=-1).to(a.dtype) for x, y in slices]
+        return (parts[0] if len(parts) == 1 else torch.cat(parts, -1)).view(a.shape), None, None
+
+
+def _lengths(x: Tensor) -> Tensor:
+    """Squared. A CPU's `vector_norm` loses digits over long rows, and a GPU's saves a pass."""
+    return (
+        x.square().sum(-1, keepdim=True) if x.is_cpu else torch.linalg.vector_norm(x, 2, -1, True).square_()
+    )

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from priming.core.losses.distances import squared_distances
 from priming.core.losses.exact import exact_plan
-from priming.core.losses.solver import sinkhorn
+from priming.core.losses.solver import Transport, sinkhorn
 from priming.core.metrics.moments import safe_root
 from priming.core.settings import Settings
 
@@ -42,10 +42,12 @@ class PairObjective(Settings):
     def distances(self, active: Tensor, other: Tensor) -> Tensor:
         return squared_distances(active, other, self.gram_dtype)
 
+    def discrepancies(self, to_real: Tensor, to_reference: Tensor) -> list[tuple[Tensor, dict[str, Tensor]]]:
+        return [self.discrepancy(to_real), self.discrepancy(to_reference)]
+
     def combine(self, to_real: Tensor, to_reference: Tensor, weights: Tensor | None = None) -> Matched:
         """The loss from squared distances: the mean over problems, or their sum under `weights [...]`."""
-        attraction, first = self.discrepancy(to_real)
-        repulsion, second = self.discrepancy(to_reference)
+        (attraction, first), (repulsion, second) = self.discrepancies(to_real, to_reference)
         attraction, repulsion = (
             term.mean() if weights is None else (weights * term).sum() for term in (attraction, repulsion)
         )
@@ -78,20 +80,37 @@ class OptimalTransport(PairObjective):
     def _to_pairs(self, value: dict[float, float]) -> list[list[float]]:
         return [list(pair) for pair in value.items()]  # A TOML key cannot be a number.
 
+    def discrepancies(self, to_real: Tensor, to_reference: Tensor) -> list[tuple[Tensor, dict[str, Tensor]]]:
+        """A GPU solves one large batch as fast as a small one. Repeating every column leaves D as it is."""
+        times, rest = divmod(to_real.shape[-1], to_reference.shape[-1])
+        if rest or not to_real.is_cuda:
+            return super().discrepancies(to_real, to_reference)
+        value, stats = self.discrepancy(torch.stack([to_real, to_reference.tile(times)]))
+        return [(value[side], {name: x[side] for name, x in stats.items()}) for side in range(2)]
+
     def discrepancy(self, squared: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         cost = squared / 2
         plan = torch.zeros_like(cost)
         error, unconverged = cost.new_zeros(cost.shape[:-2]), cost.new_zeros(cost.shape[:-2])
+        solutions = self._solve(cost.detach())
         for epsilon, weight in self.epsilon.items():
             if epsilon == 0:
                 plan += weight * exact_plan(cost)
                 continue
-            solved = sinkhorn(cost, epsilon, self.tolerance)
+            solved = solutions[epsilon]
             plan += weight * solved.plan
             error = torch.maximum(error, solved.marginal_error)
             unconverged += ~solved.converged / len(self.epsilon)
         value = (plan * cost).sum((-2, -1)) / sum(self.epsilon.values())
         return value, {"marginal_error": error, "unconverged": unconverged}
+
+    def _solve(self, cost: Tensor) -> dict[float, Transport]:
+        """For each positive epsilon. A GPU takes them as one batch, as only `cost / epsilon` matters."""
+        epsilons = [epsilon for epsilon in self.epsilon if epsilon]
+        if len(epsilons) < 2 or not cost.is_cuda:
+            return {epsilon: sinkhorn(cost, epsilon, self.tolerance) for epsilon in epsilons}
+        solved = sinkhorn(torch.stack([cost / epsilon for epsilon in epsilons]), 1, self.tolerance)
+        return {epsilon: Transport(*(x[i] for x in solved)) for i, epsilon in enumerate(epsilons)}
 
 
 class Energy(PairObjective):
