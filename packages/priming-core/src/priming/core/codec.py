@@ -1,11 +1,26 @@
 """Between stored data, the space that the generator works in, and images."""
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor, nn
+
+from priming.core.data.dataset import Batch
+from priming.core.randomness import Draws
 
 
 class Codec(nn.Module):
     """Plain pixels in [-1, 1]. A task with latents overrides the methods, and keeps its weights frozen."""
+
+    stochastic: ClassVar[bool] = False
+    """Whether `draw` changes anything, in which case a real sample's features cannot be cached."""
+
+    def draw(self, batch: Batch, draws: Draws) -> Batch:
+        """Sample what is stored as a distribution, keeping its shapes. Both stages call this before `encode`.
+
+        Each row of `draws` has one condition, and one sample or `[real, ...]` of them.
+        """
+        return batch
 
     def prepare(self, device: torch.device) -> None:
         """Load any weights now, which would otherwise be loaded when they are first needed."""

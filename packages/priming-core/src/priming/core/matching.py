@@ -75,12 +75,15 @@ class DistributionMatching(nn.Module):
         loss, self.stats = self.compare(features, others, targets, self.scales(others, targets))
         return loss
 
-    def encode(self, images: Tensor) -> Features:
-        """All branches `[n, positions, dim]` of `[n, 3, h, w]`. Each name starts with its encoder's index."""
+    def encode(self, images: Tensor, latents: Tensor | None = None) -> Features:
+        """All branches `[n, positions, dim]` of `[n, 3, h, w]`. Each name starts with its encoder's index.
+
+        `latents` are what the images were decoded from, for the encoders that read those.
+        """
         return {
             f"{index}/{name}": branch
             for index, encoder in enumerate(self.encoders)
-            for name, branch in encoder(images).items()
+            for name, branch in encoder(latents if encoder.latent and latents is not None else images).items()
         }
 
     def scales(self, reference: Features, real: Features) -> Mapping[str, float | Tensor]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from priming.core.codec import Codec
-from priming.core.data.dataset import Condition, Dataset
+from priming.core.data.dataset import Batch, Condition, Dataset
 from priming.core.distributed import pick_device
 from priming.core.downloads import Download, locate_model
 from priming.core.errors import UserError
@@ -161,9 +161,13 @@ class Task(ABC, Generic[R, D, M]):
         """What the model's config must know about the data, such as class names."""
         return {}
 
-    def augment(self, data: Tensor, draws: Draws) -> Tensor:
-        """Vary stage 1's samples."""
-        return data
+    def augment(self, batch: Batch, draws: Draws) -> Batch:
+        """Vary stage 1's samples, or their conditions."""
+        return batch
+
+    def preparation_flops(self) -> dict[str, int]:
+        """For `plan`: what building the data's caches costs, by network. It counts with the first stage."""
+        return {}
 
     def teacher(self, device: torch.device, bf16: bool) -> nn.Module | None:
         """A frozen network from clean samples to stage 1's targets, unless those are the samples."""

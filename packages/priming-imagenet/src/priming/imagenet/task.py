@@ -14,6 +14,7 @@ from pydantic import ValidationInfo, field_validator
 from torch import Tensor, nn
 
 from priming.core.corruption import FixedNoise, default_level
+from priming.core.data.dataset import Batch
 from priming.core.data.images import FORMATS
 from priming.core.errors import UserError
 from priming.core.evaluation.judges import Judge, Metric
@@ -94,10 +95,11 @@ class ImageTask(Task[ImageRecipe, LabelledImages, ImageModel]):
         model = self.recipe.model
         return Teacher(model.rae, model.side, device) if model.rae else None
 
-    def augment(self, data: Tensor, draws: Draws) -> Tensor:
+    def augment(self, batch: Batch, draws: Draws) -> Batch:
         if not self.recipe.data.flip:
-            return data
-        return torch.where(draws.uniform("flip", 1, 1, 1) < 0.5, data.flip(-1), data)
+            return batch
+        mirrored = draws.uniform("flip", 1, 1, 1) < 0.5
+        return batch._replace(data=torch.where(mirrored, batch.data.flip(-1), batch.data))
 
     def preview(self, model: ImageModel | None, path: Path) -> None:
         """A row for each of up to ten classes. With few classes, each gets several rows."""

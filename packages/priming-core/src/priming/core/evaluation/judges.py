@@ -22,7 +22,9 @@ class View(NamedTuple):
 
     def describe(self) -> dict[str, Any]:
         """What two sets of features must share to be comparable."""
-        settings = self.encoder.model_dump(mode="json", exclude={"name", "pretrained", "weight", "fp32"})
+        settings = self.encoder.model_dump(
+            mode="json", exclude={"name", "pretrained", "weight", "fp32", "latent"}
+        )
         return {"name": self.encoder.label, **settings, "levels": self.levels}
 
 

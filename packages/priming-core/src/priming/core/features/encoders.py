@@ -37,6 +37,7 @@ class Encoder(nn.Module):
         per_position: match each position by itself. Otherwise a branch is flattened to one vector.
         clamp: limit the images to [0, 1] first. A generator can then reach pure black by overshooting it.
         fp32: run outside autocast.
+        latent: in training, read the generator's own output and not the image that the codec makes of it.
         weight: this encoder's weight in the loss, shared equally among its branches.
     """
 
@@ -50,6 +51,7 @@ class Encoder(nn.Module):
         per_position: bool = False,
         clamp: bool = False,
         fp32: bool = False,
+        latent: bool = False,
         weight: float = 1,
     ) -> None:
         super().__init__()
@@ -60,7 +62,7 @@ class Encoder(nn.Module):
         elif layers or size:
             raise UserError("An encoder's `layers` and `size` apply only to timm models.")
         self.network, self.readouts, self.per_position = network, readouts, per_position
-        self.clamp, self.fp32, self.weight = clamp, fp32, weight
+        self.clamp, self.fp32, self.latent, self.weight = clamp, fp32, latent, weight
         self.requires_grad_(False).eval()
 
     def train(self, mode: bool = True) -> Self:
@@ -99,6 +101,7 @@ class EncoderSettings(Settings):
     per_position: bool = False
     clamp: bool = False
     fp32: bool = False
+    latent: bool = False
     weight: PositiveFloat = 1
 
     def __hash__(self) -> int:

@@ -34,10 +34,14 @@ def plan(task: Task, memory: float = 80) -> dict[str, Any]:
         "memory_limit": int(memory * GIB),
     }
     with AsOnGpu():
+        preparation = task.preparation_flops()
         for kind in (Pretrain, Posttrain):
             runs = task.recipe.stage(kind.name).steps
             skipped = {"steps": 0, "flops": 0, "flops_per_update": 0}
-            result[kind.name] = _plan_stage(kind(task, model), result["memory_limit"]) if runs else skipped
+            result[kind.name] = (
+                _plan_stage(kind(task, model), result["memory_limit"], preparation) if runs else skipped
+            )
+            preparation = {} if runs else preparation
     result["total_flops"] = result["pretrain"]["flops"] + result["posttrain"]["flops"]
     training = dict.fromkeys(task.downloads(task.needs("posttrain")), "training")
     scoring = [each for each in task.downloads(task.scoring_needs()) if each not in training]
@@ -45,7 +49,7 @@ def plan(task: Task, memory: float = 80) -> dict[str, Any]:
     return result | {"downloads": [_describe(each, use) for each, use in uses.items()]}
 
 
-def _plan_stage(stage: Stage, memory: int) -> dict[str, Any]:
+def _plan_stage(stage: Stage, memory: int, preparation: dict[str, int]) -> dict[str, Any]:
     networks, generator = stage.networks(), stage.model.generator
     stored = chain(generator.parameters(), *(network.parameters() for network in networks.values()))
     weights = sum(x.nbytes for x in stored)  # The generator counts twice, for its average.
@@ -55,6 +59,7 @@ def _plan_stage(stage: Stage, memory: int) -> dict[str, Any]:
     peak = weights + stage.held_bytes() + int(samples * stage.sample_bytes / GPU_SHARE)
 
     once, each = Ledger(networks), Ledger(networks)
+    once.flops.update(preparation)
     stage.rehearse(once.charge)
     each.charge(stage.batch / len(stage.rows), lambda: stage.accumulate(stage.fetch(0), 0))
     optimiser = Optimiser(generator, stage.settings.optimiser, stage.bf16)

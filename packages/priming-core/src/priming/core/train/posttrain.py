@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from priming.core import distributed
 from priming.core.console import progress
-from priming.core.data.dataset import Condition, map_condition, take
+from priming.core.data.dataset import Batch, Condition, map_condition, take
 from priming.core.evaluation.references import published
 from priming.core.features.encoders import Features
 from priming.core.features.scales import CALIBRATION_CHUNK, CALIBRATION_SAMPLES
@@ -115,7 +115,7 @@ class Posttrain(Stage):
 
     def fetch(self, step: int) -> Groups:
         indices = self.dataset.draw_groups(self.draws(step).key, self.batch, self.settings.real)[self.rows]
-        if self.pooled or self.real.cache is not None:
+        if (self.pooled and not self.model.codec.stochastic) or self.real.cache is not None:
             return Groups(indices, self.dataset.conditions(indices[:, 0]), None)
         data, condition = self.pinned(self.dataset.load(indices.ravel()))
         first = slice(None, None, self.settings.real)
@@ -123,6 +123,12 @@ class Posttrain(Stage):
 
     def accumulate(self, fetched: Groups, step: int) -> dict[str, Tensor]:
         s, draws = self.settings, self.draws(step)
+        if self.model.codec.stochastic:
+            assert fetched.data is not None
+            data, condition = self.model.codec.draw(
+                self.on_device(Batch(fetched.data, fetched.condition)), draws
+            )
+            fetched = Groups(fetched.indices, condition, data)
         groups = fetched._replace(condition=self._embed(fetched.condition))
         sums: dict[str, Tensor] = {}
         if self.pooled:
@@ -194,7 +200,8 @@ class Posttrain(Stage):
 
     def _forward(self, network: nn.Module, noise: Tensor, condition: Condition) -> Features:
         with self.autocast():
-            return self.matching.encode(self.model.codec.decode(network(noise, condition)))
+            output = network(noise, condition)
+            return self.matching.encode(self.model.codec.decode(output), output)
 
     @torch.no_grad()
     def _generate(self, noise: Tensor, condition: Condition) -> Features:
@@ -209,8 +216,8 @@ class Posttrain(Stage):
         codec, found = self.model.codec, []
         for part in even_parts(len(data), self.micro_batch):
             with self.autocast():
-                images = codec.images(codec.encode(data[part].to(self.device, non_blocking=True)))
-                found.append(self.matching.encode(images))
+                encoded = codec.encode(data[part].to(self.device, non_blocking=True))
+                found.append(self.matching.encode(codec.images(encoded), encoded))
         return _join(found)
 
     @torch.no_grad()
@@ -221,7 +228,7 @@ class Posttrain(Stage):
     def _caches(self) -> bool:
         reused = self.settings.steps * len(self.rows) * self.settings.real > 2 * len(self.dataset)
         fits = len(self.dataset) * self.real.sample_bytes < CACHE_SHARE * self.free_memory()
-        return reused and fits and not self.pooled
+        return reused and fits and not (self.pooled or self.model.codec.stochastic)
 
     def _calibrate(self) -> None:
         indices = self.dataset.subset(self.recipe.seed, CALIBRATION_SAMPLES)

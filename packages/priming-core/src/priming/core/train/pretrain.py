@@ -50,10 +50,10 @@ class Pretrain(Stage):
 
     def accumulate(self, fetched: tuple[np.ndarray, Batch], step: int) -> dict[str, Tensor]:
         indices, batch = fetched
-        data, condition = self.on_device(batch)
         draws = self.draws(step, self.loaded)
         with torch.no_grad():
-            clean = self.model.codec.encode(self.task.augment(data, draws))
+            data, condition = self.model.codec.draw(self.task.augment(self.on_device(batch), draws), draws)
+            clean = self.model.codec.encode(data)
             noise = self.model.noise(draws, "noise")
             if self.settings.pair_noise:
                 mine = slice(self.rows.start, self.rows.stop)
