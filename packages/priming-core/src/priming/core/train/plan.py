@@ -1,6 +1,7 @@
 """What a run will cost, found by rehearsing the trainer's own code on tensors that hold no values."""
 
 import copy
+import sys
 from collections import Counter
 from itertools import chain
 from typing import Any
@@ -58,6 +59,9 @@ def _plan_stage(stage: Stage, memory: int, preparation: dict[str, int]) -> dict[
     samples = min(stage.micro_batch, stage.batch * getattr(stage.settings, "active", 1))
     peak = weights + stage.held_bytes() + int(samples * stage.sample_bytes / GPU_SHARE)
 
+    # Only a replay changes the counts, and few passes are quick to rehearse.
+    replays = isinstance(stage, Posttrain) and stage.replays
+    stage.micro_batch = stage.together - 1 if isinstance(stage, Posttrain) and replays else sys.maxsize
     once, each = Ledger(networks), Ledger(networks)
     once.flops.update(preparation)
     stage.rehearse(once.charge)
@@ -82,7 +86,7 @@ def _plan_stage(stage: Stage, memory: int, preparation: dict[str, int]) -> dict[
             for name, flops in total.most_common()
         },
         "micro_batch": samples,
-        "replay": isinstance(stage, Posttrain) and stage.replays,
+        "replay": replays,
         "memory": peak,
     }
 
