@@ -3,7 +3,7 @@
 from priming.core.features.networks.base import Network
 from priming.core.features.networks.convnext import ConvNeXt, PooledConvNeXt
 from priming.core.features.networks.inception import Inception
-from priming.core.features.networks.lpips import Lpips
+from priming.core.features.networks.lpips import AlexLpips, Lpips
 from priming.core.features.networks.resnet_mae import ResNetMae
 
 NETWORKS: dict[str, type[Network]] = {
@@ -12,5 +12,6 @@ NETWORKS: dict[str, type[Network]] = {
     "convnext-v2-pooled": PooledConvNeXt,
     "inception": Inception,
     "lpips": Lpips,
+    "lpips-alex": AlexLpips,
 }
 """By the name that a recipe gives them."""

@@ -1,5 +1,6 @@
 """What a named network supplies, and the steps that several share."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
@@ -34,6 +35,12 @@ class Network(nn.Module, ABC):
 
     def randomise(self) -> None:
         """Called instead of `read`, for a network whose constructor leaves that to be done."""
+
+    @classmethod
+    def is_published(cls, file: Path) -> bool:
+        """Whether the file is the very one that `download` names by its hash."""
+        with file.open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest().startswith(str(cls.download.sha256))
 
 
 class Normalise(nn.Module):

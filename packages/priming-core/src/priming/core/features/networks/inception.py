@@ -1,6 +1,5 @@
 """The Inception network of FID, with gradients. Its blocks and TensorFlow's resize are torch-fidelity's."""
 
-import hashlib
 from pathlib import Path
 
 from torch import Tensor, nn
@@ -60,9 +59,3 @@ class Inception(Network):
         for module in self.modules():
             if isinstance(module, nn.Conv2d):  # With PyTorch's default, the signal dies out on the way.
                 nn.init.kaiming_normal_(module.weight)
-
-    @classmethod
-    def is_published(cls, file: Path) -> bool:
-        """Whether these are the very weights that FID is defined by."""
-        with file.open("rb") as stream:
-            return hashlib.file_digest(stream, "sha256").hexdigest().startswith(str(cls.download.sha256))
