@@ -60,8 +60,10 @@ class Windows(Dataset):
     def load(self, indices: np.ndarray) -> Batch:
         episodes = self.groups[indices]
         places = list(zip(episodes.tolist(), (indices - self.first_window[episodes]).tolist(), strict=True))
-        frames = torch.stack([self.frames(e, start, start + self.history + 1) for e, start in places])
-        actions = torch.stack([self.moves(e, start, start + self.history) for e, start in places])
+        frames = torch.from_numpy(
+            np.stack([self.read(self.clips[e], t, self.history + 1) for e, t in places])
+        )
+        actions = torch.stack([self.moves(e, t, t + self.history) for e, t in places])
         return Batch(frames[:, -1].contiguous(), (frames[:, :-1], actions))
 
     def draw_samples(self, seed: int, step: int, count: int) -> np.ndarray:

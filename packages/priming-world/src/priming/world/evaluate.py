@@ -97,8 +97,8 @@ def run(request: Request, processes: int | None) -> int:
     predictors = {"model": model.generator, **{k: known[k] for k in settings.baselines if k in known}}
     rollouts = Rollouts(model.to(task.device), windows, request.seed, settings.chunk)
     with distributed.process_group(task.device):
-        scores = scoring.score(rollouts, predictors, judges)
-    if distributed.rank() == 0:
+        scores, leads = scoring.score(rollouts, predictors, judges), distributed.rank() == 0
+    if leads:
         times = scoring.time_per_frame(rollouts, predictors)
         rows = {name: scores[name] | times[name] for name in predictors}
         result = {"model": str(request.model), **_describe(task, rollouts, judges, rows)}

@@ -46,7 +46,9 @@ def write_rollouts(
         for episode, clip in enumerate(windows.clips):
             name = f"{episode:06d}-" + re.sub(r"\W+", "-", clip.name.removesuffix(".mp4"))[-48:].strip("-")
             shown = np.linspace(0, clip.length - 1, min(STRIP, clip.length)).round().tolist()
-            strip = write_video(out / "videos" / f"{name}.mp4", rollouts.pairs(episode), shown)
+            strip = write_video(
+                out / "videos" / f"{name}.mp4", rollouts.pairs(episode), task.resolution, shown
+            )
             save_grid(out / "images" / f"{name}.png", strip.flatten(0, 1), len(shown), LABELS)
             if len(strips) < SHEET:
                 strips.append(torch.cat([strip, strip.new_ones(2, STRIP - len(shown), *strip.shape[2:])], 1))
@@ -56,20 +58,18 @@ def write_rollouts(
     say(f"A sheet of them, from the {model.weights} weights, is {out / 'grid.png'}")
 
 
-def write_video(path: Path, pairs: Iterable[Tensor], keep: list[float]) -> Tensor:
+def write_video(path: Path, pairs: Iterable[Tensor], size: int, keep: list[float]) -> Tensor:
     """Write images `[2, 3, size, size]` as they come, and return those in `keep` as `[2, kept, ...]`."""
-    kept = []
+    kept, zoom = [], max(1, SIDE // size)
+    width = size * zoom + size * zoom % 2  # H.264's colour planes take even sides.
     with atomic(path) as temporary, temporary.open("wb") as file, av.open(file, "w", "mp4") as container:
-        stream = container.add_stream("libx264", RATE, {"crf": "18"})
+        stream = container.add_stream("libx264", RATE, {"crf": "18"}, width=width, height=2 * width)
         assert isinstance(stream, av.VideoStream)
         for index, pair in enumerate(pairs):
             if index in keep:
                 kept.append(pair.cpu())
-            zoom = max(1, SIDE // pair.shape[-1])
             pixels = rearrange(to_bytes(pair), "two c h w -> (two h) w c").cpu().numpy()
             pixels = pixels.repeat(zoom, 0).repeat(zoom, 1)
-            if index == 0:  # H.264's colour planes take even sides.
-                stream.height, stream.width = (side + side % 2 for side in pixels.shape[:2])
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
         container.mux(stream.encode())
     return torch.stack(kept, 1)

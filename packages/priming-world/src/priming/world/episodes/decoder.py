@@ -36,7 +36,9 @@ def serve() -> None:
             reader = _open(path, stamp)
             for index in range(start, len(reader) if count is None else min(start + count, len(reader))):
                 frame = (reader[index] if index == start else reader.next()).asnumpy()
-                _say(out, {"shape": frame.shape}, frame.tobytes())
+                height, width = frame.shape[:2]
+                # At some small widths, decord2 leaves each row's padding in and counts it as channels.
+                _say(out, {"shape": [height, width, 3]}, frame.reshape(height, -1)[:, : 3 * width].tobytes())
             _say(out, {})
         except Exception as error:
             _open.cache_clear()
