@@ -13,7 +13,7 @@ import torch
 from world.kit import SHORT, make_task, numbered, png, train, write_pairs, write_rlds, write_video
 
 from priming.core.errors import UserError
-from priming.world.conventions import map_bridge
+from priming.world.conventions import convert, map_bridge
 from priming.world.episodes import folder, video
 from priming.world.episodes.source import Damaged
 from support import metrics_of, shared
@@ -96,6 +96,13 @@ def test_actions_of_another_convention_are_refused_before_decoding(name, kind, t
             False
         )
     assert not (tmp_path / "cache").exists()
+
+
+def test_another_robots_seven_columns_are_not_taken_for_bridges():
+    raw = np.zeros((4, 7), np.float32)
+    assert convert("bridge", "LeRobot's widowx", raw, "here")[1].shape == (4, 7)
+    with pytest.raises(UserError, match="google_robot"):
+        convert("bridge", "LeRobot's google_robot", raw, "here")
 
 
 def test_rlds_cameras_and_copied_validation_episodes(capsys):

@@ -160,8 +160,11 @@ def test_two_processes_give_the_scores_of_one(world_run, world):
     )
 
 
-def test_episodes_set_aside_after_the_data_grew_are_not_called_held_out(world, tmp_path):
+def test_other_episodes_are_scored_whole_and_not_called_held_out(world, tmp_path):
     run = train(tmp_path / "run", *SHORT, data=write_pairs(tmp_path / "data", [6, 7, 8]))
-    assert "(held out)" in world("evaluate", run, "--baseline", "none").out
-    write_pairs(tmp_path / "data", [9], first=3)
-    assert "may overlap the training data" in world("evaluate", run, "--baseline", "none").out
+    assert re.search(r"1 episodes of .* \(held out\)", world("evaluate", run, "--baseline", "none").out)
+    for file in write_pairs(tmp_path / "other", [7, 7]).glob("*.npz"):
+        np.savez(file, 100 * np.load(file)["arr_0"])
+    output = world("evaluate", run, "--baseline", "none", "--data", "other")
+    assert re.search(r"2 episodes of .* \(may overlap the training data\)", output.out)
+    assert "Are the units the same?" in output.err

@@ -41,7 +41,7 @@ def embedding(*shape: int) -> nn.Parameter:
 def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """A map like `queries`, from keys and values `[batch, heads, tokens, dim]`."""
     split = rearrange(queries, "b (n d) h w -> b n (h w) d", n=keys.shape[1])
-    mixed = F.scaled_dot_product_attention(*(x.contiguous() for x in (split, keys, values)))
+    mixed = F.scaled_dot_product_attention(split.contiguous(), keys.contiguous(), values.contiguous())
     return rearrange(mixed, "b n (h w) d -> b h w (n d)", h=queries.shape[2]).permute(0, 3, 1, 2)
 
 

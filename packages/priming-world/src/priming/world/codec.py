@@ -86,7 +86,7 @@ class VaeSettings(Settings):
         description = None if known else self.file("config.json")
         folder = self.file(WEIGHTS).parent if real else None
         try:
-            config = json.loads(description.read_bytes()) if description else known and known[0]
+            config: Any = json.loads(description.read_bytes()) if description else known and known[0]
             kind = getattr(diffusers, config["_class_name"])
             if not (issubclass(kind, diffusers.ModelMixin) and hasattr(kind, "decode")):
                 raise TypeError(f"{kind.__name__} is not an autoencoder. Is model.vae.subfolder right?")

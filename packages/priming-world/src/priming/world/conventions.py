@@ -5,13 +5,15 @@ from typing import Literal
 import numpy as np
 from pydantic import PositiveInt
 
+from priming.core.console import warn
 from priming.core.errors import UserError
 from priming.core.settings import Settings
-from priming.world.episodes.source import IRASIM, NPZ, RT1_FIELDS
+from priming.world.episodes.source import NPZ, RT1_FIELDS
 
 Kind = Literal["normalised", "rt1", "bridge"]
 BRIDGE_SCALE = np.array([35] * 3 + [5.6] * 3, np.float32)
 BRIDGE_LIMIT = np.array([1.74] * 3 + [1.39] * 3, np.float32)
+SCALE_LIMIT = 8
 
 
 class Convention(Settings):
@@ -51,7 +53,7 @@ def convert(kind: Kind, origin: str, actions: np.ndarray, where: str) -> tuple[C
     elif origin == NPZ:
         if _is_mapped_bridge(actions):
             return Convention(kind=kind, width=7), actions[:, :7]
-    elif origin != IRASIM and width == 7 and _is_raw_bridge(actions):
+    elif _is_raw_bridge(actions, origin):
         return Convention(kind=kind, width=7), map_bridge(actions)
     wanted = {
         "rt1": "RT-1's ten columns with a relative gripper, from its RLDS release or from npz files",
@@ -70,13 +72,28 @@ def statistics(actions: np.ndarray) -> list[list[float]]:
     return [mean.tolist(), np.where(std > 1e-6 * np.abs(mean) + 1e-12, std, 1).tolist()]
 
 
+def check_scale(known: np.ndarray, actions: np.ndarray, where: str) -> None:
+    """Files of one format and width may still be in other units, which only their values can show."""
+    spread = actions.std(0)
+    ratios = (spread / known[1])[spread > 0]
+    if len(ratios) and not 1 / SCALE_LIMIT < (ratio := np.median(ratios)) < SCALE_LIMIT:
+        warn(f"The actions in {where} vary {ratio:.2g} times as much as in training. Are the units the same?")
+
+
+def _mostly(holds: np.ndarray) -> bool:
+    """A few odd rows in a large data set do not make it another convention."""
+    return bool(holds.mean() > 0.99)
+
+
 def _is_mapped_bridge(actions: np.ndarray) -> bool:
     """WorldGym's files pad the vector with three columns of zeros."""
     if actions.shape[1] not in (7, 10) or actions[:, 7:].any():
         return False
-    return bool((np.abs(actions[:, 6]) == 1).all() and (np.abs(actions[:, :6]) <= BRIDGE_LIMIT + 1e-3).all())
+    return _mostly((np.abs(actions[:, 6]) == 1) & (np.abs(actions[:, :6]) <= BRIDGE_LIMIT + 1e-3).all(1))
 
 
-def _is_raw_bridge(actions: np.ndarray) -> bool:
-    """Its gripper rounds to 0 or 1, and most of its steps are of centimetres."""
-    return bool(np.isin(actions[:, 6].round(), (0, 1)).all() and np.median(np.abs(actions[:, :3])) < 0.05)
+def _is_raw_bridge(actions: np.ndarray, origin: str) -> bool:
+    """No other robot is named, the gripper rounds to 0 or 1, and most steps are of centimetres."""
+    if actions.shape[1] != 7 or not any(word in origin.lower() for word in ("bridge", "widowx", "unnamed")):
+        return False
+    return _mostly(np.isin(actions[:, 6].round(), (0, 1))) and bool(np.median(np.abs(actions[:, :3])) < 0.05)

@@ -21,7 +21,7 @@ from priming.world.task import WorldTask
 SPLITS = {
     "held-out": "held out",
     "training": "the training data, as there is no other",
-    "unknown": "set aside now, and may overlap the training data",
+    "unknown": "may overlap the training data",
 }
 
 
@@ -94,7 +94,8 @@ def run(request: Request, processes: int | None) -> int:
     if first:
         network = first.generator.to(task.device)
         known |= {"stage1": network, "flow": flow(network, settings.flow_steps)}
-    predictors = {"model": model.generator, **{k: known[k] for k in settings.baselines if k in known}}
+    predictors: dict[str, Predictor] = {"model": model.generator}
+    predictors |= {name: known[name] for name in settings.baselines if name in known}
     rollouts = Rollouts(model.to(task.device), windows, request.seed, settings.chunk)
     with distributed.process_group(task.device):
         scores, leads = scoring.score(rollouts, predictors, judges), distributed.rank() == 0
@@ -126,10 +127,10 @@ def stage_one(request: Request, task: WorldTask, model: WorldModel) -> WorldMode
 
 
 def _split(task: WorldTask, model: WorldModel, windows: Windows) -> str:
-    """Episodes that are set aside by a shuffle are others if the data has grown or shrunk since training."""
+    """Where the data has no validation split, only the very listing that trained shows what did not."""
+    same = task.listing.digest == model.config["listing"]
     if not windows.held_out:
         return "training" if windows.fingerprint == model.config["data"]["fingerprint"] else "unknown"
-    same = task.listing.digest == model.config["listing"]
     return "held-out" if same or not task.listing.split.carved else "unknown"
 
 

@@ -63,7 +63,9 @@ class Judges:
         if self.lpips:  # The paper's protocol clamps the prediction and not the target.
             name, network = self.lpips
             ours, theirs = network(predicted.clamp(0, 1)), network(target)
-            scores[name] = sum((x - theirs[key]).square().flatten(1).sum(1) for key, x in ours.items())
+            scores[name] = (
+                torch.cat([(x - theirs[key]).flatten(1) for key, x in ours.items()], 1).square().sum(1)
+            )
         return scores
 
 

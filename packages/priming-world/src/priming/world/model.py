@@ -73,7 +73,7 @@ class WorldModel(Model):
         statistics = self.generator.action_statistics
         return torch.zeros(self.convention.width, device=self.device) if statistics is None else statistics[0]
 
-    def simulator(self, precision: str = "auto", graph: bool = True, compile: bool = False) -> Simulator:
+    def simulator(self, precision: str | None = None, graph: bool = True, compile: bool = False) -> Simulator:
         """A `reset` and `step` with a state of their own; see `Simulator`."""
         return Simulator(self, precision, graph, compile)
 

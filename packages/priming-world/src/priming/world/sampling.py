@@ -41,7 +41,8 @@ def write_rollouts(
     }
     if out and any(out.expanduser().glob("videos/*")) and not (out.expanduser() / RECORD).is_file():
         raise UserError(f"{out} already holds other videos. Nothing was changed. Use another --out.")
-    out, strips = claim_folder(out, record), []
+    out = claim_folder(out, record)
+    strips: list[Tensor] = []
     with progress("Rolling out", len(windows.clips)) as advance:
         for episode, clip in enumerate(windows.clips):
             name = f"{episode:06d}-" + re.sub(r"\W+", "-", clip.name.removesuffix(".mp4"))[-48:].strip("-")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from priming.core.errors import UserError
 from priming.core.precision import autocast, store_in_bf16, wants_bf16
@@ -23,26 +23,26 @@ class Simulator:
     """`reset(frames)`, then `step(actions)` for as long as wanted. Memory does not grow with the steps.
 
     Args:
-        precision: `"auto"` is bf16 where the hardware has it; or `"bf16"` or `"fp32"`.
+        precision: `"auto"` is bf16 where the hardware has it, `"bf16"` or `"fp32"`. By default, the recipe's.
         graph: on CUDA, record a step's kernels once for each batch size, and replay them.
         compile: also fuse them with `torch.compile`, which makes the first step slow.
     """
 
     def __init__(
-        self, model: "WorldModel", precision: str = "auto", graph: bool = True, compile: bool = False
+        self, model: "WorldModel", precision: str | None = None, graph: bool = True, compile: bool = False
     ) -> None:
+        precision = precision or model.config["recipe"]["precision"]
         if precision not in ("auto", "bf16", "fp32"):
             raise UserError(f'precision must be "auto", "bf16" or "fp32", not {precision!r}.')
         self.model, self.device = model, model.device
         self.bf16, self.graph = wants_bf16(precision, self.device), graph and self.device.type == "cuda"
         model.codec.prepare(self.device)
-        self.generator: nn.Module = model.generator
-        self.codec = model.codec
+        self.generator, self.codec = model.generator, model.codec
         if self.bf16:
-            self.generator, self.codec = (
-                store_in_bf16(copy.deepcopy(part)).to(memory_format=torch.channels_last)
-                for part in (model.generator, model.codec)
+            self.generator = store_in_bf16(copy.deepcopy(self.generator)).to(
+                memory_format=torch.channels_last
             )
+            self.codec = store_in_bf16(copy.deepcopy(self.codec))
         self.networks: list[Callable[..., Tensor]] = [self.generator, self.codec.decode]
         if compile:
             self.networks = [compiled(network) for network in self.networks]

@@ -22,7 +22,7 @@ from priming.world.codec import META, FrameCodec, build_codec
 from priming.world.conventions import Convention
 from priming.world.data import Windows, of_one_width, usable_clips
 from priming.world.episodes import folder, pusher
-from priming.world.episodes.source import NPZ, Damaged, Episode, Source
+from priming.world.episodes.source import NPZ, RT1_FIELDS, Damaged, Episode, Source
 from priming.world.judges import I3D
 from priming.world.model import WorldModel
 from priming.world.recipe import WorldRecipe
@@ -43,7 +43,8 @@ class Listing(NamedTuple):
 
     @property
     def name(self) -> str:
-        return str(self.root or "the pusher scene")
+        camera = f", camera {self.source.camera}" if self.source.camera else ""
+        return f"{self.root or 'the pusher scene'}{camera}"
 
     @property
     def digest(self) -> str:
@@ -71,14 +72,23 @@ class WorldTask(Task[WorldRecipe, Windows, WorldModel]):
     def new_codec(self) -> FrameCodec:
         return build_codec(self.resolution, self.recipe.model.vae)
 
-    def open_dataset(self, held_out: bool, limit: int | None = None) -> Windows:
-        """Of at most `limit` episodes. Data that is a single episode has nothing to hold out."""
-        (root, source, split), data, history = self.listing, self.recipe.data, self.recipe.model.history
-        held_out = held_out and bool(split.held_out)
-        episodes = split.held_out if held_out else split.train
+    def open_dataset(self, held_out: bool) -> Windows:
+        """Data that is a single episode has nothing to hold out."""
+        split = self.listing.split
+        if held_out and split.held_out:
+            return self._windows(split.held_out, held_out=True)
+        if not split.train:
+            raise UserError(
+                f"{self.listing.name} has only validation or test episodes, and those never train."
+            )
+        return self._windows(split.train, held_out=False)
+
+    def _windows(self, episodes: list[Episode], held_out: bool, limit: int | None = None) -> Windows:
+        (root, source, _), data, history = self.listing, self.recipe.data, self.recipe.model.history
         self._survey(episodes)  # Actions of another convention show before hours of encoding.
         name, codec = self.listing.name + " (held out)" * held_out, self.new_codec()
-        cache = FrameCache(data.cache, (root and root.resolve(), source.camera), codec, self.device)
+        whose = (root.resolve(), source.camera) if root else data.frames // data.episodes
+        cache = FrameCache(data.cache, whose, codec, self.device)
         clips = usable_clips(cache, episodes, history, data.workers, name, limit)
         codec._modules.clear()  # Training has no use for the encoder's memory.
         return Windows(name, clips, cache.read, history, data.actions, source.origin, held_out)
@@ -92,10 +102,17 @@ class WorldTask(Task[WorldRecipe, Windows, WorldModel]):
             raise UserError(f"The VAE gives latents of {list(shape)}, and the network takes {model.shape}.")
 
     def held_out_for(self, model: WorldModel, limit: int | None) -> Windows:
-        """Episodes to drive a model with."""
+        """Episodes to drive a model with. Unsplit data that is not its own is used whole."""
         self.check_drives(model)
-        windows = self.open_dataset(held_out=True, limit=limit)
-        model.convention.require(windows.convention, self.listing.name)
+        _, source, (train, held_out, carved) = listing = self.listing
+        whole = carved and listing.digest != model.config["listing"] and source.origin != RT1_FIELDS
+        if whole or not held_out:
+            windows = self._windows(held_out + train, False, limit)
+        else:
+            windows = self._windows(held_out, True, limit)
+        model.convention.require(windows.convention, listing.name)
+        if (known := model.generator.action_statistics) is not None:
+            conventions.check_scale(known.cpu().numpy(), windows.actions, listing.name)
         return windows
 
     def outline(self) -> Windows:

@@ -8,7 +8,6 @@ import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -25,14 +24,16 @@ class Decoder:
 
     def __init__(self) -> None:
         pipe = subprocess.PIPE
-        self.process: Any = subprocess.Popen(self.COMMAND, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
-        if error := json.loads(self.process.stdout.readline() or '{"error": "it ended"}').get("error"):
+        self.process = subprocess.Popen(self.COMMAND, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
+        assert self.process.stdin and self.process.stdout
+        self.requests, self.answers = self.process.stdin, self.process.stdout
+        if error := json.loads(self.answers.readline() or '{"error": "it ended"}').get("error"):
             self.close()
             raise UserError(f"decord does not start ({error}). Install decord2, and not decord beside it.")
 
     def frames(self, path: Path, start: int, count: int | None) -> Iterator[np.ndarray]:
-        self.process.stdin.write(json.dumps([str(path), stamp(path), start, count]).encode() + b"\n")
-        self.process.stdin.flush()
+        self.requests.write(json.dumps([str(path), stamp(path), start, count]).encode() + b"\n")
+        self.requests.flush()
         while (frame := self._next()) is not None:
             yield frame
 
@@ -44,9 +45,9 @@ class Decoder:
         watchdog = threading.Timer(PATIENCE, self.process.kill)
         watchdog.start()
         try:
-            answer = json.loads(self.process.stdout.readline())
+            answer = json.loads(self.answers.readline())
             if "shape" in answer:
-                pixels = self.process.stdout.read(math.prod(answer["shape"]))
+                pixels = self.answers.read(math.prod(answer["shape"]))
                 return np.frombuffer(pixels, np.uint8).reshape(answer["shape"])
         except ValueError:
             raise Damaged(f"its video crashed the decoder, or gave no frame for {PATIENCE:g} s") from None
