@@ -104,6 +104,7 @@ def test_the_protocol_by_hand(world_run, tmp_path, monkeypatch):
         return condition[0][:, -1] - (1 + condition[1][:, -1, 1, None, None, None]) / 127.5
 
     monkeypatch.setattr(scoring, "CHUNKS", 3)
+    monkeypatch.setattr("priming.world.judges.HELD", 4)
     rollouts = Rollouts(priming.world.load(world_run), windows, 0, 8)
     found = scoring.score(rollouts, {"last": last_frame, "darker": darker}, judges)
 

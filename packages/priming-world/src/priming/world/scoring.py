@@ -118,7 +118,7 @@ def _shuffled(rollouts: Rollouts, chunks: list[Chunk]) -> list[Tensor]:
 
 
 def _gathered(tally: Tally) -> Tally:
-    tallies = [tally.on_cpu()] * distributed.world_size()
+    tallies = [tally.finish()] * distributed.world_size()
     if len(tallies) > 1:
         dist.all_gather_object(tallies, tally)
     return reduce(Tally.merge, tallies)
