@@ -15,7 +15,8 @@ import priming.world
 from priming.core.data.dataset import Batch
 from priming.core.errors import UserError
 from priming.core.randomness import Draws
-from priming.world.codec import META, SD3, WEIGHTS, VaeCodec, VaeEncoder, VaeSettings
+from priming.world.codec import VaeCodec, VaeEncoder
+from priming.world.vae import META, SD3, WEIGHTS, VaeSettings
 from support import metrics_of, shared
 
 CPU = torch.device("cpu")
@@ -74,7 +75,7 @@ def test_each_frame_is_encoded_once_in_a_whole_run(vae, tmp_path, encoded, world
     settings = (f"model.vae.name={vae}", "model.patch=1")
     run = train(tmp_path / "run", *settings, *SHORT, data=data)
     assert sum(encoded) == 22 and len(metrics_of(run)) == 3
-    assert json.loads(world("evaluate", run, "--json").out)["reference"]["codec"] == str(vae)
+    assert json.loads(world("evaluate", run, "--json").out)["reference"]["codec"].startswith("local:")
     assert sum(encoded) == 30
 
     write_pairs(data / "train", [10], first=1)  # One episode changes, and another's cache is cut off.
@@ -82,8 +83,16 @@ def test_each_frame_is_encoded_once_in_a_whole_run(vae, tmp_path, encoded, world
     file.write_bytes(file.read_bytes()[:-1])
     assert len(make_task(*settings, data=data).dataset) == 2 + 6 + 3 and sum(encoded) == 30 + 10 + 6
 
-    model = priming.world.load(run)
+    assert str(vae.parent) not in (run / "model" / "config.json").read_text()
+    model, moved = priming.world.load(run), shutil.copytree(vae, tmp_path / "moved")
     assert not list(model.codec.children())
+    train(
+        tmp_path / "further", f"model.vae.name={moved}", "pretrain.steps=0", *SHORT[1:], data=data, init=run
+    )
+    shutil.rmtree(moved)
+    with pytest.raises(UserError, match="has moved"):
+        model.reset(torch.rand(1, 3, 16, 16))
+    model.use_vae(vae)
     assert model.sample(torch.rand(1, 4, 3, 20, 30), torch.zeros(1, 5, 2)).shape == (1, 2, 3, 16, 16)
 
 
@@ -96,17 +105,17 @@ def test_jobs_share_the_building_of_a_cache(vae, tmp_path, encoded):
 
 
 def test_other_weights_get_another_cache_and_faulty_ones_are_refused(vae, tmp_path):
-    settings = VaeSettings(name=str(shutil.copytree(vae, tmp_path / "copy")))
-    before, file = settings.identity(), tmp_path / "copy" / WEIGHTS
+    file = shutil.copytree(vae, tmp_path / "copy") / WEIGHTS
     save_file(dict(list(load_file(vae / WEIGHTS).items())[1:]), file)
-    assert settings.identity() != before
+    whole, faulty = VaeSettings(name=str(vae)), VaeSettings(name="copy")
+    assert whole.identity() != faulty.identity()
     with pytest.raises(UserError, match=r"Cannot load the VAE .* lacks"):
-        settings.build(CPU)
+        faulty.build(CPU)
     file.unlink()
     with pytest.raises(UserError, match="The VAE lacks"):
-        settings.build(CPU)
+        make_task("model.vae.name=copy")
     with pytest.raises(UserError, match="multiple of its stride"):
-        VaeCodec(15, settings).stored_shape()
+        VaeCodec(15, whole).stored_shape()
 
 
 def test_a_gated_vae_stops_the_run_before_any_decoding(hub, tmp_path, world):

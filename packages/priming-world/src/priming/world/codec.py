@@ -1,113 +1,22 @@
 """Frames as they are stored and as the U-Net sees them: pixels, or a diffusers VAE's posterior."""
 
-import json
 import threading
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from pydantic import field_validator
 from torch import Tensor, nn
 
 from priming.core.codec import Codec
 from priming.core.data.dataset import Batch
-from priming.core.downloads import Download
 from priming.core.errors import UserError
 from priming.core.pictures import to_bytes
 from priming.core.precision import autocast
 from priming.core.randomness import Draws
-from priming.core.settings import Settings
+from priming.world.vae import META, VaeSettings
 
-SD3 = "stabilityai/stable-diffusion-3-medium-diffusers"
-WEIGHTS = "diffusion_pytorch_model.safetensors"
-_KL = {
-    "_class_name": "AutoencoderKL",
-    "block_out_channels": [128, 256, 512, 512],
-    "down_block_types": ["DownEncoderBlock2D"] * 4,
-    "up_block_types": ["UpDecoderBlock2D"] * 4,
-    "layers_per_block": 2,
-}
-KNOWN: dict[tuple[str, str], tuple[dict[str, Any], int]] = {
-    (SD3, "vae"): (
-        _KL
-        | {"latent_channels": 16, "scaling_factor": 1.5305}
-        | {"use_quant_conv": False, "use_post_quant_conv": False},
-        168_000_000,
-    ),
-    ("stabilityai/sd-vae-ft-mse", ""): (_KL | {"latent_channels": 4}, 335_000_000),
-}
-"""The configuration and the file's size of the recipes' VAEs, so that planning needs no download."""
-META = torch.device("meta")
 _LOADING = threading.Lock()
-
-
-class VaeSettings(Settings):
-    name: str
-    """A repository of the Hugging Face Hub, or a folder."""
-    subfolder: str = ""
-    pretrained: bool = True
-
-    @field_validator("name")
-    @classmethod
-    def _anchor_a_folder(cls, name: str) -> str:
-        folder = Path(name).expanduser()
-        return str(folder.resolve()) if folder.is_dir() else name
-
-    @property
-    def downloads(self) -> list[Download]:
-        if not self.pretrained or Path(self.name).is_absolute():
-            return []
-        return [self._download("config.json"), self._download(WEIGHTS)]
-
-    def file(self, name: str) -> Path:
-        if not Path(self.name).is_absolute():
-            download = self._download(name)
-            return download.cached() or download.fetch("Or set model.vae.name to a folder with a copy.")
-        if not (path := Path(self.name, self.subfolder, name)).is_file():
-            raise UserError(f"The VAE lacks {path}. Put it there, as diffusers' save_pretrained writes it.")
-        return path
-
-    def identity(self) -> str:
-        """Changes when the weights do."""
-        if not self.pretrained:
-            return repr(self)
-        weights = self.file(WEIGHTS).resolve()  # The hub's cache names a file by its hash.
-        changed = None if self.downloads else weights.stat().st_mtime_ns
-        return repr((self, weights.name, changed, self.file("config.json").read_bytes()))
-
-    def build(self, device: torch.device) -> Any:
-        """The frozen diffusers model in fp32. Only a class of diffusers' own is ever built."""
-        import diffusers  # It takes seconds to import.
-
-        real = self.pretrained and device != META
-        known = None if real else KNOWN.get((self.name, self.subfolder))
-        description = None if known else self.file("config.json")
-        folder = self.file(WEIGHTS).parent if real else None
-        try:
-            config: Any = json.loads(description.read_bytes()) if description else known and known[0]
-            kind = getattr(diffusers, config["_class_name"])
-            if not (issubclass(kind, diffusers.ModelMixin) and hasattr(kind, "decode")):
-                raise TypeError(f"{kind.__name__} is not an autoencoder. Is model.vae.subfolder right?")
-            with torch.random.fork_rng(devices=[]), META if device == META else torch.device("cpu"):
-                torch.default_generator.manual_seed(0)
-                if not folder:
-                    return kind.from_config(config).requires_grad_(False).eval().to(device)
-                vae, report = kind.from_pretrained(
-                    folder, use_safetensors=True, low_cpu_mem_usage=False, output_loading_info=True
-                )
-            if report["missing_keys"]:
-                raise KeyError(f"its file lacks {sorted(report['missing_keys'])[0]}")
-        except Exception as error:  # diffusers and the file readers share no base class.
-            raise UserError(
-                f"Cannot load the VAE {self.name}: {' '.join(str(error).split())[:300]}"
-            ) from error
-        return vae.float().requires_grad_(False).eval().to(device)
-
-    def _download(self, name: str) -> Download:
-        size = KNOWN.get((self.name, self.subfolder), (None, None))[1] if name == WEIGHTS else 1000
-        return Download(self.name, Path(self.subfolder, name).as_posix(), size, gated=self.name == SD3)
 
 
 class VaeEncoder(nn.Module):

@@ -60,9 +60,9 @@ def open_model(
 ) -> tuple[WorldTask, WorldModel]:
     """A model on the CPU, and the task that reads episodes as it takes them."""
     for assignment in assignments:
-        if not assignment.strip().startswith(("evaluate", "data", "device", "model.vae.name")):
+        if not assignment.strip().startswith(("evaluate", "data", "device", "model.vae.")):
             raise UserError(
-                f"Here --set takes only evaluate.*, data.*, device and model.vae.name, not {assignment!r}."
+                f"Here --set takes only evaluate.*, data.*, device and model.vae.*, not {assignment!r}."
             )
     model = WorldModel.load(source, weights, guidance=guidance)
     task = task_of(WorldTask, source, model.config, data, assignments)

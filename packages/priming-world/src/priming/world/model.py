@@ -18,6 +18,7 @@ from priming.world.codec import FrameCodec, build_codec
 from priming.world.conventions import Convention
 from priming.world.simulator import Simulator, as_frames, as_tensor
 from priming.world.unet import Architecture, UNet
+from priming.world.vae import VaeSettings
 
 
 class WorldModel(Model):
@@ -62,6 +63,11 @@ class WorldModel(Model):
         model.config = guided.config
         model.generator.load_state_dict(guided.weights[model.weights])
         return model
+
+    def use_vae(self, name: str | Path, subfolder: str = "") -> None:
+        """Take the VAE from another place than the model names, such as a copy on an offline machine."""
+        self.codec = build_codec(self.codec.resolution, VaeSettings(name=str(name), subfolder=subfolder))
+        self._simulator = None
 
     def embed(self, condition: Condition) -> Condition:
         history, actions = condition

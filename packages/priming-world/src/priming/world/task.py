@@ -18,7 +18,7 @@ from priming.core.task import Need, Task
 from priming.core.train.flops import flop_counter
 from priming.world import conventions
 from priming.world.cache import Clip, FrameCache, digest
-from priming.world.codec import META, FrameCodec, build_codec
+from priming.world.codec import FrameCodec, build_codec
 from priming.world.conventions import Convention
 from priming.world.data import Windows, of_one_width, usable_clips
 from priming.world.episodes import folder, pusher
@@ -27,6 +27,7 @@ from priming.world.judges import I3D
 from priming.world.model import WorldModel
 from priming.world.recipe import WorldRecipe
 from priming.world.rollout import Rollouts
+from priming.world.vae import LOCAL, META
 
 PREVIEW_EPISODES = 4
 SURVEYED = 32
@@ -157,6 +158,10 @@ class WorldTask(Task[WorldRecipe, Windows, WorldModel]):
         }
 
     def check_init(self, there: dict[str, Any], here: dict[str, Any]) -> str | None:
+        """Action statistics come with the weights, so they may differ. A folder may stand for a hub's VAE."""
+        old, vae = (config["architecture"].get("vae") for config in (there, here))
+        if old and vae and vae["name"].startswith(LOCAL) and not old["name"].startswith(LOCAL):
+            there = there | {"architecture": there["architecture"] | {"vae": vae}}
         return next((k for k in ("architecture", "latent_shape", "actions") if there[k] != here[k]), None)
 
     def needs(self, last: str) -> list[Need]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from priming.core.settings import Settings
 from priming.world.blocks import GROUP, HEAD, ActionTokenizer, Block, conv, count, norm, zeroed
-from priming.world.codec import VaeSettings
+from priming.world.vae import VaeSettings
 
 POSITIONS = 16
 """The least side of the table of positions in attention to actions."""
