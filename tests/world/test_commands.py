@@ -158,14 +158,13 @@ def test_recipes(world):
     assert "one real next frame" in world("plan", "--set", "posttrain.real=2", status=1).err
 
 
-def test_the_manuals_code_runs(world_run):
+def test_the_manuals_code_runs(world_run, tmp_path):
     shutil.copytree(world_run, "runs/world-demo")
     exec("\n".join(re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)), scope := {})
     assert scope["frame"].shape == (16, 3, 16, 16)
     for text in re.findall(r"```toml\n(.*?)```", PAGE.read_text(), re.DOTALL):
-        with open("mine.toml", "w") as file:  # noqa: PTH123
-            file.write(text)
-        assert validate(read_recipe("mine.toml", RECIPES), WorldRecipe).data.camera
+        (tmp_path / "mine.toml").write_text(text)
+        assert validate(read_recipe("mine.toml", RECIPES), WorldRecipe).model.vae
 
 
 def test_every_setting_of_the_task_is_listed():
