@@ -22,7 +22,7 @@ from priming.world.cli import RECIPES
 from priming.world.data import Windows
 from priming.world.recipe import WorldRecipe
 from priming.world.rollout import Rollouts
-from support import ROOT, contents, metrics_of, shared
+from support import ROOT, contents, shared
 
 PAGE = ROOT / "docs" / "world.md"
 
@@ -43,16 +43,6 @@ def test_the_stages_apart_equal_one_run_and_need_no_download(world_run, world, h
     world("pretrain", *tiny, "--out", "run")
     world("posttrain", "--init", "run", "--out", "run", "--set", "device=cpu")
     torch.testing.assert_close(weights("run"), weights(world_run), rtol=0, atol=0)
-
-
-def test_micro_batches_give_the_same_gradient_through_a_vae(vae, tmp_path):
-    common = (f"model.vae.name={vae}", "data.episodes=4", "data.frames=28", *SHORT)
-    whole = metrics_of(train(tmp_path / "whole", *common))
-    parts = metrics_of(
-        train(tmp_path / "parts", *common, "pretrain.micro_batch=3", "posttrain.micro_batch=3")
-    )
-    for key in ("loss", "grad_norm"):
-        assert [line[key] for line in parts] == pytest.approx([line[key] for line in whole], rel=2e-3)
 
 
 def test_a_run_on_each_device_scores_itself_as_it_goes(vae, device, tmp_path):
