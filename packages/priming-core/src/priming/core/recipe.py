@@ -55,6 +55,14 @@ class DataSettings(Settings):
     """Threads that load batches ahead of their use. With 0, each is loaded when it is needed."""
 
 
+class Finetune(Settings):
+    """A stage's second phase, which follows its first `start` updates."""
+
+    start: PositiveInt
+    optimiser: OptimiserSettings | None = None
+    """A new one, with a schedule of its own. By default, the first phase's goes on."""
+
+
 class StageSettings(Settings):
     steps: NonNegativeInt
     optimiser: OptimiserSettings
@@ -64,6 +72,20 @@ class StageSettings(Settings):
     """Otherwise the decay is constant, and stage 2 goes on with stage 1's average, as in the paper."""
     micro_batch: PositiveInt | None = None
     """The most samples in one pass. By default, as many as fit. It does not change the result."""
+    finetune: Finetune | None = None
+
+    def phases(self) -> list[range]:
+        """The updates of each phase that has any."""
+        start = min(self.finetune.start, self.steps) if self.finetune else self.steps
+        return [phase for phase in (range(start), range(start, self.steps)) if phase]
+
+    def optimiser_at(self, step: int) -> tuple[OptimiserSettings, range]:
+        """The optimiser that makes an update, and all the updates that it makes."""
+        if not (self.finetune and self.finetune.optimiser):
+            return self.optimiser, range(self.steps)
+        if step < self.finetune.start:
+            return self.optimiser, self.phases()[0]
+        return self.finetune.optimiser, self.phases()[-1]
 
     def ema_decay(self, step: int) -> float:
         return ema_decay(self.ema, step) if self.ema_warmup else constant_decay(self.ema, self.steps)
@@ -85,6 +107,20 @@ class PretrainSettings(StageSettings):
     perceptual: PerceptualSettings = PerceptualSettings()
 
 
+class Multistep(Settings):
+    """Stage 2 on real samples corrupted to several levels, so that sampling may take several steps."""
+
+    levels: tuple[Share, ...] = Field(min_length=1)
+    shares: tuple[PositiveFloat, ...]
+    """The samples at each level, as multiples of `active` and of `reference`."""
+    pooled: bool = True
+    """Match a group's levels as one set. Otherwise each has its own problem and scale, and equal weight."""
+
+
+class PosttrainFinetune(Finetune):
+    shares: tuple[PositiveFloat, ...] | None = None
+
+
 class PosttrainSettings(StageSettings):
     groups: PositiveInt
     active: PositiveInt
@@ -93,6 +129,31 @@ class PosttrainSettings(StageSettings):
     encoders: tuple[EncoderSettings, ...] = Field(min_length=1)
     objective: AnyObjective = OptimalTransport()
     scale: Scale = "calibrated"
+    multistep: Multistep | None = None
+    finetune: PosttrainFinetune | None = None
+
+    @model_validator(mode="after")
+    def _levels_fit(self) -> Self:
+        levels = self.multistep.levels if self.multistep else ()
+        for part in filter(None, (self.multistep, self.finetune)):
+            if part.shares is not None and len(part.shares) != len(levels):
+                raise ValueError(f"shares needs a number for each of the {len(levels)} multistep.levels")
+        if levels and levels[0] != 1:
+            raise ValueError("multistep.levels must start with 1, which is pure noise")
+        if levels and isinstance(self.objective, FrechetSettings):
+            raise ValueError("multistep cannot be used with the Fréchet loss")
+        return self
+
+    def counts(self, samples: int, step: int) -> list[int]:
+        """A group's samples at each level in an update, for `samples` = `active` or `reference`."""
+        shares = self.multistep.shares if self.multistep else (1,)
+        if self.finetune and self.finetune.shares and step >= self.finetune.start:
+            shares = self.finetune.shares
+        return [max(1, round(share * samples)) for share in shares]
+
+    def most(self, samples: int) -> int:
+        """The largest sum of `counts` in any update."""
+        return max(sum(self.counts(samples, step)) for step in (0, max(0, self.steps - 1)))
 
 
 class EvaluateSettings(Settings):

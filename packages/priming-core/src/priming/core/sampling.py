@@ -37,10 +37,16 @@ def claim_folder(out: Path | None, record: dict[str, Any]) -> Path:
     return out
 
 
-def write_images(folder: Path, batches: Iterable[Tensor], captions: Sequence[str], keep: int) -> Tensor:
-    """Write `images/NUMBER-caption.png` for each caption as the batches come, and return the first `keep`."""
+def write_images(
+    folder: Path, batches: Iterable[Tensor], captions: Sequence[str], keep: int | Sequence[int]
+) -> Tensor:
+    """Write `images/NUMBER-caption.png` for each caption as the batches come.
+
+    Returns the first `keep` images, or those with these numbers.
+    """
     (folder / "images").mkdir(exist_ok=True)
-    kept: list[Tensor] = []
+    wanted = range(min(keep, len(captions))) if isinstance(keep, int) else keep
+    kept: dict[int, Tensor] = {}
 
     def write(item: tuple[int, Tensor]) -> Tensor:
         index, image = item
@@ -50,9 +56,9 @@ def write_images(folder: Path, batches: Iterable[Tensor], captions: Sequence[str
 
     images = enumerate(image for batch in batches for image in batch.cpu())
     with progress("Sampling", len(captions)) as advance:
-        for image in prefetch(write, images, min(8, os.cpu_count() or 1)):
-            if len(kept) < keep:
-                kept.append(image)
+        for index, image in enumerate(prefetch(write, images, min(8, os.cpu_count() or 1))):
+            if index in wanted:
+                kept[index] = image.clone()  # A view would hold on to its whole batch.
             advance()
     say(f"Wrote {len(captions):,} images to {folder / 'images'}")
-    return torch.stack(kept)
+    return torch.stack([kept[index] for index in wanted])

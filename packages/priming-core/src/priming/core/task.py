@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,9 @@ from priming.core.precision import autocast, wants_bf16
 from priming.core.randomness import Draws
 from priming.core.recipe import Recipe
 from priming.core.snapshot import Snapshot, is_foreign
+
+if TYPE_CHECKING:
+    from priming.core.evaluation.scorer import Scorer
 
 Need = EncoderSettings | Download
 
@@ -114,6 +117,10 @@ class Task(ABC, Generic[R, D, M]):
     def open_dataset(self, held_out: bool) -> D:
         """The training data or, if asked for and if there is any, data that never trains."""
 
+    def dataset_at(self, step: int) -> D:
+        """What an update of stage 1 reads. Before `pretrain.finetune`, that may be another, larger set."""
+        return self.dataset
+
     def outline(self) -> D:
         """For `plan`: a data set of the right size and shapes. Override it if opening is slow."""
         return self.dataset
@@ -199,6 +206,12 @@ class Task(ABC, Generic[R, D, M]):
     def metrics(self, model: M | None) -> dict[str, Metric]:
         """What `evaluate.metrics` may name. A metric with no judges does not apply to this model and data."""
         return common_metrics(self.recipe.evaluate)
+
+    def scorer(self, model: M | None) -> "Scorer":
+        """What scores `model`, or the models of this run. A subclass may add scores of its own."""
+        from priming.core.evaluation.scorer import Scorer
+
+        return Scorer(self, model)
 
     def published_targets(self) -> list[Judge]:
         """For the Fréchet loss: the published statistics of each branch, or none to have them measured."""

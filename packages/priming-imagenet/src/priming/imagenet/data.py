@@ -7,21 +7,17 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from priming.core.console import say, warn
+from priming.core.data import fashion
 from priming.core.data.dataset import Batch, Dataset
 from priming.core.errors import UserError
 from priming.imagenet.folders import LAYOUTS, Listing, image_names, list_folder
 from priming.imagenet.shards import list_shards
 
 BANNERS = 8
-FASHION = Path(__file__).parent / "fashion"
-FASHION_CLASSES = [
-    *("t-shirt", "trouser", "pullover", "dress", "coat"),
-    *("sandal", "shirt", "sneaker", "bag", "ankle boot"),
-]
+FASHION = fashion.FASHION
 
 
 class LabelledImages(Dataset):
@@ -51,19 +47,11 @@ class LabelledImages(Dataset):
 
 
 def open_fashion(size: int, held_out: bool) -> LabelledImages:
-    """The packaged sheets have a column of 28 px images for each class. They are padded to 32 px."""
-    file = FASHION / ("held-out.webp" if held_out else "train.webp")
-    with Image.open(file) as sheet:
-        cells = np.asarray(sheet.convert("L")).reshape(-1, 28, len(FASHION_CLASSES), 28)
-    images = np.pad(cells.swapaxes(1, 2).reshape(-1, 28, 28), ((0, 0), (2, 2), (2, 2)))
-    if size != 32:
-        images = np.array([Image.fromarray(x).resize((size, size), Image.Resampling.BICUBIC) for x in images])
+    images, content = fashion.read_fashion(size, held_out), fashion.fashion_file(held_out).read_bytes()
     rows = np.arange(len(images))
     name = "Fashion-MNIST " + ("test images" if held_out else "training images")
     pixels = np.broadcast_to(images[..., None], (*images.shape, 3))
-    return LabelledImages(
-        name, held_out, FASHION_CLASSES, rows % len(FASHION_CLASSES), pixels, rows, file.read_bytes()
-    )
+    return LabelledImages(name, held_out, fashion.CLASSES, rows % len(fashion.CLASSES), pixels, rows, content)
 
 
 def list_images(path: Path, held_out: bool) -> Listing:

@@ -39,7 +39,7 @@ def train(task: Task, out: Path, last: str = "posttrain") -> Path:
     """
     trainer = Trainer(task, RunFolder(out), last)  # Before the process group, whose waits can time out.
     if task.recipe.evaluate.every and "posttrain" in task.recipe.stages(last):
-        trainer.scorer = Scorer(task, None)
+        trainer.scorer = task.scorer(None)
     with distributed.process_group(task.device), ExitStack() as stack:
         check_processes(task, last, distributed.world_size())
         if distributed.rank() == 0:
@@ -169,7 +169,8 @@ class Trainer:
     def _run_stage(self, stage: Stage, checkpoint: dict[str, Any] | None) -> None:
         recipe, settings = self.recipe, stage.settings
         first = checkpoint["config"]["step"] if checkpoint else 0
-        optimiser = Optimiser(self.online.generator, settings.optimiser, stage.bf16)
+        rule, span = settings.optimiser_at(max(0, first - 1))
+        optimiser = Optimiser(self.online.generator, rule, stage.bf16)
         stage.start(checkpoint["stage"] if checkpoint else None)
         if checkpoint:
             optimiser.load_state_dict(checkpoint["optimiser"])
@@ -182,13 +183,16 @@ class Trainer:
             progress(stage.name, settings.steps, first) as advance,
         ):
             for step, fetched in zip(steps, batches, strict=True):
+                if step not in span:
+                    rule, span = settings.optimiser_at(step)
+                    optimiser = Optimiser(self.online.generator, rule, stage.bf16)
                 figures = self._gather(_accumulate(stage, fetched, step), optimiser.clip(), signals)
                 if not math.isfinite(figures["loss"] + figures["grad_norm"]):
                     raise UserError(
                         f"The loss or its gradient is not finite at {stage.name} update {step + 1}. "
                         f"No checkpoint holds it. Try a lower {stage.name}.optimiser.lr, or precision=fp32."
                     )
-                figures["lr"] = settings.optimiser.rate(step, settings.steps)
+                figures["lr"] = rule.rate(step - span.start, len(span))
                 optimiser.step(figures["lr"])
                 update_average(self.ema.generator, self.online.generator, settings.ema_decay(step))
 

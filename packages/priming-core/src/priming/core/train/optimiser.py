@@ -23,13 +23,14 @@ class OptimiserSettings(Settings):
     clip: NonNegativeFloat = 0
     """The largest gradient norm; 0 for no limit."""
     warmup: NonNegativeInt = 0
+    warmup_from: NonNegativeFloat = 0
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """After the warm-up. The last two fall to 0 at the stage's end."""
 
     def rate(self, step: int, steps: int) -> float:
         """The learning rate of update `step`, counted from 0."""
         if step < self.warmup:
-            return self.lr * step / self.warmup
+            return self.warmup_from + (self.lr - self.warmup_from) * step / self.warmup
         done = (step - self.warmup) / (steps - self.warmup)
         factors = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
         return self.lr * factors[self.schedule]

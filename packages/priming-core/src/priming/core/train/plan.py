@@ -3,6 +3,7 @@
 import copy
 import sys
 from collections import Counter
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -56,7 +57,7 @@ def _plan_stage(stage: Stage, memory: int, preparation: dict[str, int]) -> dict[
     weights = sum(x.nbytes for x in stored)  # The generator counts twice, for its average.
     stage.free_memory = lambda: memory - weights
     stage.choose_micro_batch()
-    samples = min(stage.micro_batch, stage.batch * getattr(stage.settings, "active", 1))
+    samples = min(stage.micro_batch, stage.batch * (stage.active if isinstance(stage, Posttrain) else 1))
     peak = weights + stage.held_bytes() + int(samples * stage.sample_bytes / GPU_SHARE)
 
     # Only a replay changes the counts, and few passes are quick to rehearse.
@@ -65,10 +66,12 @@ def _plan_stage(stage: Stage, memory: int, preparation: dict[str, int]) -> dict[
     once, each = Ledger(networks), Ledger(networks)
     once.flops.update(preparation)
     stage.rehearse(once.charge)
-    each.charge(stage.batch / len(stage.rows), lambda: stage.accumulate(stage.fetch(0), 0))
-    optimiser = Optimiser(generator, stage.settings.optimiser, stage.bf16)
-    each.charge(1, lambda: optimiser.step(1), "optimiser")
     steps = stage.settings.steps
+    for phase in stage.settings.phases():  # An update's cost is the mean over them.
+        share = len(phase) / steps
+        each.charge(share * stage.batch / len(stage.rows), partial(_update, stage, phase.start))
+        optimiser = Optimiser(generator, stage.settings.optimiser_at(phase.start)[0], stage.bf16)
+        each.charge(share, partial(optimiser.step, 1), "optimiser")
     if isinstance(stage, Posttrain) and stage.real.cache:
         peak += sum(x.nbytes for x in stage.real.cache.values())
     total = once.flops + Counter({name: steps * flops for name, flops in each.flops.items()})
@@ -89,6 +92,10 @@ def _plan_stage(stage: Stage, memory: int, preparation: dict[str, int]) -> dict[
         "replay": replays,
         "memory": peak,
     }
+
+
+def _update(stage: Stage, step: int) -> None:
+    stage.accumulate(stage.fetch(step), step)
 
 
 def _describe(download: Download, use: str) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """Stage 2: generate from pure noise, and match the samples to real ones in frozen feature spaces."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,7 @@ from priming.core.train.real_features import RealFeatures
 from priming.core.train.stage import Charge, Stage, add_stats, named
 
 Match = Callable[[Features], Matched]
+Scales = list[Mapping[str, float | Tensor]]
 CACHE_SHARE = 0.15
 """Of the free memory, that the features of the whole data set may take."""
 
@@ -36,7 +38,7 @@ class Groups(NamedTuple):
     indices: np.ndarray
     condition: Condition
     data: Tensor | None
-    """The real samples `[groups, real, ...]`, unless their features are not needed or are cached."""
+    """The real samples `[groups, real, ...]`, if the update needs them."""
 
     def part(self, rows: slice) -> "Groups":
         data = None if self.data is None else self.data[rows]
@@ -51,6 +53,7 @@ class Posttrain(Stage):
 
     def __init__(self, task: Task, model: Model) -> None:
         super().__init__(task, model, task.recipe.posttrain.groups)
+        self.active = self.settings.most(self.settings.active)
         objective = self.settings.objective
         built = Frechet(objective.decay) if isinstance(objective, FrechetSettings) else objective
         self.pooled = isinstance(built, Frechet)
@@ -65,7 +68,7 @@ class Posttrain(Stage):
         # Pair-RMS holds the references and reals of all groups; the Fréchet loss, all their active samples.
         s = self.settings
         groups = len(self.rows) if self.pooled or s.scale == "pair-rms" else 1
-        samples = 2 * s.active + (0 if self.pooled else s.reference + s.real)
+        samples = 2 * self.active + (0 if self.pooled else s.most(s.reference) + s.real)
         return super().held_bytes() + groups * samples * self.real.sample_bytes
 
     def set_up(self, state: dict[str, Any] | None) -> None:
@@ -102,7 +105,7 @@ class Posttrain(Stage):
         """The active samples that are matched together, and need one graph or else a replay."""
         # The largest share decides for the Fréchet loss, whose collective must come at one point for all.
         groups = -(-self.batch // distributed.world_size()) if self.pooled else 1
-        return groups * self.settings.active
+        return groups * self.active
 
     def compile(self) -> None:
         super().compile()
@@ -119,7 +122,8 @@ class Posttrain(Stage):
 
     def fetch(self, step: int) -> Groups:
         indices = self.dataset.draw_groups(self.draws(step).key, self.batch, self.settings.real)[self.rows]
-        if (self.pooled and not self.model.codec.stochastic) or self.real.cache is not None:
+        spared = (self.pooled and not self.model.codec.stochastic) or self.real.cache is not None
+        if spared and not self.settings.multistep:
             return Groups(indices, self.dataset.conditions(indices[:, 0]), None)
         data, condition = self.pinned(self.dataset.load(indices.ravel()))
         first = slice(None, None, self.settings.real)
@@ -143,30 +147,63 @@ class Posttrain(Stage):
             return sums
 
         # Pair-RMS needs all groups at once. Calibrated scales let large maps be held a part at a time.
-        everything = self._targets(groups, draws) if s.scale == "pair-rms" else None
-        scales = self.matching.scales(*everything) if everything else None
-        parts = even_parts(len(self.rows), max(1, self.micro_batch // s.active))
+        everything = self._targets(groups, draws, step) if s.scale == "pair-rms" else None
+        scales = self._scales(*everything, step) if everything else None
+        parts = even_parts(len(self.rows), max(1, self.micro_batch // self.active))
         for part in parts:
             some = groups.part(part)
             if everything:
                 reference, real = (_rows(side, part) for side in everything)
             else:
-                reference, real = self._targets(some, draws[part])
-            known = scales or self.matching.scales(reference, real)
-            match = partial(self.matching.compare, reference=reference, real=real, scales=known)
-            noise, weight = self.model.noise(draws[part], "active", s.active), self.weight(len(some.indices))
-            add_stats(sums, *self._descend(noise, some.condition, match, weight, part == parts[-1]), weight)
+                reference, real = self._targets(some, draws[part], step)
+            known = scales or self._scales(reference, real, step)
+            match = partial(self._compare, reference=reference, real=real, scales=known, step=step)
+            inputs = self._inputs(some, draws[part], "active", s.counts(s.active, step))
+            weight = self.weight(len(some.indices))
+            add_stats(sums, *self._descend(inputs, some.condition, match, weight, part == parts[-1]), weight)
             del reference, real, match  # Before the next part's are made.
         return sums
 
-    def _targets(self, groups: Groups, draws: Draws) -> tuple[Features, Features]:
+    def _targets(self, groups: Groups, draws: Draws, step: int) -> tuple[Features, Features]:
         """The features of the groups' references, and of their real samples."""
-        reference = self._generate(
-            self.model.noise(draws, "reference", self.settings.reference), groups.condition
-        )
-        if groups.data is None:
+        counts = self.settings.counts(self.settings.reference, step)
+        reference = self._generate(self._inputs(groups, draws, "reference", counts), groups.condition)
+        if groups.data is None or self.real.cache is not None:
             return reference, _grouped(self.real.of(groups.indices.ravel()), len(groups.indices))
         return reference, _grouped(self.real.encode(groups.data.flatten(0, 1)), len(groups.indices))
+
+    @torch.no_grad()
+    def _inputs(self, groups: Groups, draws: Draws, role: str, counts: list[int]) -> Tensor:
+        """`[groups, samples, ...]`: noise or, below level 1, the group's real samples in turn, corrupted."""
+        noise = self.model.noise(draws, role, sum(counts))
+        if not self.settings.multistep:
+            return noise
+        assert groups.data is not None
+        turns = torch.arange(sum(counts)) % self.settings.real
+        with self.autocast():
+            clean = self.model.codec.encode(groups.data.flatten(0, 1).to(self.device))
+        clean = clean.unflatten(0, groups.indices.shape)[:, turns]
+        levels = noise.new_tensor(np.repeat(self.settings.multistep.levels, counts))
+        return clean.lerp(noise, levels.view(-1, *[1] * (noise.ndim - 2)))
+
+    def _sets(self, features: Features, samples: int, step: int) -> list[Features]:
+        """A group's samples as they are matched: all together, or level by level."""
+        if not self.settings.multistep or self.settings.multistep.pooled:
+            return [features]
+        edges = accumulate(self.settings.counts(samples, step), initial=0)
+        return [{name: x[:, a:b] for name, x in features.items()} for a, b in pairwise(edges)]
+
+    def _scales(self, reference: Features, real: Features, step: int) -> Scales:
+        return [self.matching.scales(x, real) for x in self._sets(reference, self.settings.reference, step)]
+
+    def _compare(
+        self, active: Features, reference: Features, real: Features, scales: Scales, step: int
+    ) -> Matched:
+        s = self.settings
+        sets = zip(self._sets(active, s.active, step), self._sets(reference, s.reference, step), strict=True)
+        terms = [self.matching.compare(*pair, real, scale) for pair, scale in zip(sets, scales, strict=True)]
+        stats = {name: torch.stack([term.stats[name] for term in terms]).mean() for name in terms[0].stats}
+        return Matched(torch.stack([term.loss for term in terms]).mean(), stats)
 
     def probe(self, samples: int) -> Features:
         condition = self._embed(self.dataset.conditions(np.zeros(samples, int)))

@@ -45,11 +45,13 @@ class Pretrain(Stage):
         self.perceptual.compare = compiled(self.perceptual.compare)
 
     def fetch(self, step: int) -> tuple[np.ndarray, Batch]:
-        indices = self.dataset.draw_samples(self.recipe.seed, step, self.batch)[self.loaded]
-        return indices, self.pinned(self.dataset.load(indices))
+        """The samples' groups, and the samples."""
+        dataset = self.task.dataset_at(step)
+        indices = dataset.draw_samples(self.recipe.seed, step, self.batch)[self.loaded]
+        return dataset.groups[indices], self.pinned(dataset.load(indices))
 
     def accumulate(self, fetched: tuple[np.ndarray, Batch], step: int) -> dict[str, Tensor]:
-        indices, batch = fetched
+        groups, batch = fetched
         draws = self.draws(step, self.loaded)
         with torch.no_grad():
             data, condition = self.model.codec.draw(self.task.augment(self.on_device(batch), draws), draws)
@@ -57,7 +59,7 @@ class Pretrain(Stage):
             noise = self.model.noise(draws, "noise")
             if self.settings.pair_noise:
                 mine = slice(self.rows.start, self.rows.stop)
-                noise = pair_noise(clean, noise, torch.from_numpy(self.dataset.groups[indices]))[mine]
+                noise = pair_noise(clean, noise, torch.from_numpy(groups))[mine]
                 clean, condition, draws = clean[mine], take(condition, mine), draws[mine]
             corrupted = self.settings.corruption(clean, noise, draws)
 
@@ -73,7 +75,7 @@ class Pretrain(Stage):
         return sums
 
     def probe(self, samples: int) -> Matched:
-        data, condition = self.on_device(self.dataset.load(np.zeros(samples, int)))
+        data, condition = self.on_device(self.task.dataset_at(0).load(np.zeros(samples, int)))
         clean, draws = self.model.codec.encode(data), self.draws(0, range(samples))
         return self._loss(self.settings.corruption(clean, clean, draws), clean, condition, draws)
 
