@@ -1,0 +1,1 @@
+"""GenEval and DPG-Bench: their folder layouts, their rules and their judges."""
