@@ -1,7 +1,7 @@
 """The settings that every task has. A task's recipe adds its own `model`, and may extend `data`."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -135,8 +135,10 @@ class PosttrainSettings(StageSettings):
     @model_validator(mode="after")
     def _levels_fit(self) -> Self:
         levels = self.multistep.levels if self.multistep else ()
-        for part in filter(None, (self.multistep, self.finetune)):
-            if part.shares is not None and len(part.shares) != len(levels):
+        for shares in [
+            part.shares for part in (self.multistep, self.finetune) if part and part.shares is not None
+        ]:
+            if len(shares) != len(levels):
                 raise ValueError(f"shares needs a number for each of the {len(levels)} multistep.levels")
         if levels and levels[0] != 1:
             raise ValueError("multistep.levels must start with 1, which is pure noise")
@@ -171,6 +173,8 @@ class EvaluateSettings(Settings):
 
 class Recipe(Settings):
     """Everything about a run. `docs/settings.md` describes each field."""
+
+    free_settings: ClassVar[tuple[str, ...]] = FREE_SETTINGS
 
     description: str = ""
     seed: NonNegativeInt = Field(default=0, lt=2**63)

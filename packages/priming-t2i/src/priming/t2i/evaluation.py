@@ -54,7 +54,8 @@ class TextScorer(Scorer):
         assert isinstance(model, TextModel)
         settings = self.task.recipe.evaluate
         sampler = model.sampler(settings.steps)
-        result = super().score_model(model, seeds) | {"sampler": sampler.describe()}
+        result = super().score_model(model, seeds)
+        result["sampler"] = sampler.describe()
         if self.clip is None:
             return result
         num, rows = settings.num, distributed.share(settings.num)

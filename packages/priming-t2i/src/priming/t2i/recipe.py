@@ -38,6 +38,8 @@ class TextEvaluate(EvaluateSettings):
 
 
 class TextRecipe(Recipe):
+    free_settings = (*Recipe.free_settings, "data.text_cache")
+
     noise_std: PositiveFloat = 2
     model: Architecture
     data: TextData = TextData()

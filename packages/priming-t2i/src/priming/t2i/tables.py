@@ -81,7 +81,7 @@ def _plain(name: str) -> str:
 
 def _read_csv(path: Path, columns: Columns) -> Iterator[tuple[int, dict[str, Any]]]:
     lines = io.StringIO(read_text(path))
-    reader, header, above = None, [], 0
+    reader, above = None, 0
     try:
         above, delimiter, header = _find_header(path, lines, columns)
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)

@@ -26,7 +26,6 @@ from priming.t2i.recipe import TextRecipe
 from priming.t2i.sampling import PROMPTS
 from priming.t2i.text import BYTES, TextEncoder
 
-PREVIEW_ROWS = 10
 SURVEYED = 200_000
 """Of a set with more captions than this whose embeddings are not stored, a tenth as many are measured."""
 
@@ -85,8 +84,12 @@ class TextTask(Task[TextRecipe, CaptionedImages, TextModel]):
 
     def preview(self, model: TextModel | None, path: Path) -> None:
         """A row for each of up to ten captions. A row of real images repeats them if it has too few."""
-        dataset, columns = self.dataset, 8 if self.resolution <= 128 else 4
-        picks = dataset.draw_groups((0, "preview"), min(PREVIEW_ROWS, len(dataset)), columns)
+        # On a CPU, each large image takes seconds.
+        count, columns = (
+            (10, 8) if self.resolution <= 128 else (2, 2) if self.device.type == "cpu" else (8, 4)
+        )
+        dataset = self.dataset
+        picks = dataset.draw_groups((0, "preview"), min(count, len(dataset)), columns)
         picks = dataset.readable(picks.ravel()).reshape(picks.shape)
         captions = dataset.captions(picks[:, 0])
         if model is None:

@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 
 from priming.core.console import warn
 from priming.core.errors import UserError
-from priming.core.recipe import FREE_SETTINGS, STAGES, Recipe
+from priming.core.recipe import STAGES, Recipe
 from priming.core.recipe_files import flatten, validate
 from priming.core.storage import DamagedFile, load_tree, save_tree, write_text
 
@@ -80,7 +80,7 @@ class RunFolder:
         # Through the schema, so that a setting newer than the checkpoint counts with its default.
         old = flatten(validate(stored["recipe"], type(recipe)).to_table())
         new = flatten(config["recipe"])
-        free = (*FREE_SETTINGS, *STAGES[STAGES.index(stage) + 1 :])
+        free = (*recipe.free_settings, *STAGES[STAGES.index(stage) + 1 :])
         changes = [
             f"{key} is {old.get(key, 'unset')} there and {new.get(key, 'unset')} here"
             for key in sorted(old.keys() | new.keys())

@@ -38,12 +38,14 @@ class Mplug:
                 f"DPG-Bench's judge, mPLUG, cannot be imported ({error}). It needs: "
                 'pip install "modelscope[framework]" "transformers<5"'
             ) from None
+        import yaml  # type: ignore[import-untyped]
         from open_clip import image_transform
 
         self.name, self.device = f"mPLUG in {folder}" if folder else MPLUG, device
         with loading(ROLE, self.name):
             path = Path(folder or snapshot_download(MPLUG)).expanduser()
-            # Its own loader is not strict, and would unpickle anything.
+            # Its own readers would run any code in these files, and would not notice missing weights.
+            yaml.safe_load((path / "config.yaml").read_bytes())
             self.network = MPlug.from_pretrained(
                 str(path), "visual-question-answering", load_checkpoint=False
             )
@@ -52,7 +54,8 @@ class Mplug:
         stored = {name.replace("model.", ""): x for name, x in stored.get("module", stored).items()}
         with loading(ROLE, self.name):
             self.network.load_state_dict(stored, strict=False)
-        if missing := [name for name, _ in self.network.named_parameters() if name not in stored]:
+        used = [name for name, _ in self.network.named_parameters() if not name.split(".")[0].endswith("_m")]
+        if missing := [name for name in used if name not in stored]:  # `_m` are training's momentum copies.
             raise UserError(
                 f"{path} is not a whole mPLUG: it lacks {len(missing)} tensors, such as {missing[0]}."
             )

@@ -1,7 +1,7 @@
 """Pairs as the trainer reads them."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import chain
 
 import numpy as np
@@ -43,7 +43,8 @@ class CaptionedImages(Dataset):
         return np.array([self._readable(index)[0] for index in indices.tolist()])
 
     def load(self, indices: np.ndarray) -> Batch:
-        found, images = zip(*map(self._readable, indices.tolist()), strict=True)
+        read = cache(self._readable)  # A small group is asked for the same image many times.
+        found, images = zip(*map(read, indices.tolist()), strict=True)
         return Batch(torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2), self._text(found))
 
     def draw_groups(self, key: tuple[int | str, ...], count: int, size: int) -> np.ndarray:

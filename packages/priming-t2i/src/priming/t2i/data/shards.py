@@ -49,7 +49,7 @@ class Shards(Pairs):
             if not joined.exists():
                 with atomic(joined) as temporary, temporary.open("wb") as out:
                     out.writelines(
-                        _index(f, folder / f"{s}.npz")[0] for f, s in zip(files, stems, strict=True)
+                        _index(f, folder / f"{s}.npz")[0].tobytes() for f, s in zip(files, stems, strict=True)
                     )
         if problems:
             warn("\n".join([f"{len(problems):,} of {len(files):,} shards have faults:", *problems[:NAMED]]))
