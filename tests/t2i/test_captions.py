@@ -51,6 +51,11 @@ def test_faulty_shards_keep_their_whole_pairs(tmp_path, capsys):
         assert "3 samples lack" in said and "b.tar: it is cut off" in said and "'shade 2'" in said
 
 
+def test_an_archive_among_images_is_not_the_data(tmp_path):
+    write_shard(write_files(tmp_path / "data", pairs(range(10))) / "backup.tar", pairs([99]))
+    assert contents_of(task_for(data=tmp_path / "data").dataset) == named(range(10))
+
+
 def test_a_set_of_unreadable_images_is_an_error(tmp_path):
     shard = write_shard(tmp_path / "a.tar", {"1.png": b"no", "1.txt": b"one"})
     with pytest.raises(UserError, match="cannot be read"):

@@ -8,13 +8,14 @@ import os
 import tarfile
 import zlib
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
 
 from priming.core.console import progress, warn
-from priming.core.data.folders import entries, pick_split, split_of
+from priming.core.data.folders import entries, image_names, pick_split, split_of
 from priming.core.data.image_cache import file_key
 from priming.core.data.images import SUFFIXES, decode
 from priming.core.errors import UserError
@@ -26,6 +27,8 @@ SPAN = [("offset", "<u8"), ("size", "<u4")]
 RECORD = np.dtype([("image", SPAN), ("text", SPAN), ("key", "<u8"), ("crc", "<u4")])
 """`crc` is of the image's last bytes, which stand for its content without all of it being read."""
 DEPTH = 2
+BANNERS = 8
+"""A folder of shards may have this many loose pictures."""
 MAX_CAPTION = 2**20
 NAMED = 20
 
@@ -82,11 +85,14 @@ class Shards(Pairs):
 
 
 def open_shards(path: Path, held_out: bool, size: int, cache: Path) -> Shards | None:
-    """`None` if the path holds no shards."""
+    """`None` unless the path is a shard, or a folder of them."""
     splits: dict[str, list[Path]] = {}
     for file in sorted(_find(path, DEPTH)):
         splits.setdefault(split_of(file.relative_to(path)), []).append(file)
     if not splits:
+        return None
+    if path.is_dir() and any(islice(image_names(path), BANNERS, None)):
+        warn(f"{path} is read as a folder of images, so the .tar files in it are left out.")
         return None
     split, held_out = pick_split(splits, held_out)
     return Shards(f"{path} ({split})" if len(splits) > 1 else str(path), splits[split], held_out, size, cache)
