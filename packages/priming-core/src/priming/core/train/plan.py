@@ -72,8 +72,6 @@ def _plan_stage(stage: Stage, memory: int, preparation: dict[str, int]) -> dict[
         each.charge(share * stage.batch / len(stage.rows), partial(_update, stage, phase.start))
         optimiser = Optimiser(generator, stage.settings.optimiser_at(phase.start)[0], stage.bf16)
         each.charge(share, partial(optimiser.step, 1), "optimiser")
-    if isinstance(stage, Posttrain) and stage.real.cache:
-        peak += sum(x.nbytes for x in stage.real.cache.values())
     total = once.flops + Counter({name: steps * flops for name, flops in each.flops.items()})
     return {
         "steps": steps,

@@ -69,7 +69,8 @@ class Posttrain(Stage):
         s = self.settings
         groups = len(self.rows) if self.pooled or s.scale == "pair-rms" else 1
         samples = 2 * self.active + (0 if self.pooled else s.most(s.reference) + s.real)
-        return super().held_bytes() + groups * samples * self.real.sample_bytes
+        cached = len(self.dataset) * self._caches()
+        return super().held_bytes() + (groups * samples + cached) * self.real.sample_bytes
 
     def set_up(self, state: dict[str, Any] | None) -> None:
         if self._caches():
