@@ -49,6 +49,7 @@ class TextScorer(Scorer):
         super().__init__(inner, model)
         self.pairs = self.real or task.open_dataset(held_out=True)
         self.clip = Clip(asked.clip).to(task.device) if CLIP in asked.metrics else None
+        self.vectors: dict[str, Tensor] = {}
 
     def score_model(self, model: Model, seeds: Sequence[int]) -> dict[str, Any]:
         assert isinstance(model, TextModel)
@@ -77,9 +78,12 @@ class TextScorer(Scorer):
         total = torch.zeros((), dtype=torch.float64, device=device)
         with progress("CLIP score", len(prompts)) as advance:
             for images in batches:
+                some = prompts[done : done + len(images)]
                 with full_precision(device):
                     seen = self.clip.images(to_bytes(images.to(device)) / 255)
-                    read = self.clip.texts(prompts[done : done + len(images)])
+                    if new := sorted(set(some) - self.vectors.keys()):
+                        self.vectors |= dict(zip(new, self.clip.texts(new), strict=True))
+                read = torch.stack([self.vectors[prompt] for prompt in some])
                 total += (seen * read).sum(1).clamp(min=0).sum()
                 done += len(images)
                 advance(len(images))

@@ -29,7 +29,7 @@ EXAMPLES = tuple(
 
 
 class Garments(Pairs):
-    """Each image in every colour and wording. The held-out images also come in the withheld combinations."""
+    """A training image comes in every colour and wording. A held-out one comes once, in any combination."""
 
     def __init__(self, size: int, held_out: bool) -> None:
         self.name = f"dyed Fashion-MNIST {'test' if held_out else 'training'} images"
@@ -38,7 +38,7 @@ class Garments(Pairs):
         wordings = WORDINGS[:1] if held_out else WORDINGS
         self.kinds = [k for k in product(wordings, COLOURS, GARMENTS) if held_out or k[1:] not in WITHHELD]
         keys = np.array([caption_key(self.caption(kind)) for kind in range(len(self.kinds))], np.uint64)
-        self.keys = np.tile(keys, len(self.grey))
+        self.keys = np.tile(keys, len(self.grey) // len(COLOURS) if held_out else len(self.grey))
         self.fingerprint = digest(fashion.fashion_file(held_out).read_bytes(), keys)
 
     def caption(self, index: int) -> str:
@@ -48,5 +48,7 @@ class Garments(Pairs):
     def image(self, index: int) -> np.ndarray:
         row, kind = divmod(index, len(self.kinds))
         _, colour, garment = self.kinds[kind]
+        if self.held_out:
+            row = row * len(COLOURS) + list(COLOURS).index(colour)
         grey = self.grey[row, fashion.CLASSES.index(garment), :, :, None]
         return (grey * np.array(COLOURS[colour], np.uint16) // 255).astype(np.uint8)
