@@ -99,6 +99,9 @@ def plot(
         points = {steps: [run["alignment"][branch] for run in runs] for steps, runs in lengths.items()}
         curve(alignment, points, branch.removeprefix("resnet18.a1_in1k/"))
     alignment.set(xlabel="updates of stage 1", ylabel="alignment", xscale="log", yscale="log")
+    for axes in (length, alignment):
+        axes.set_xticks(list(lengths), map(str, lengths))
+        axes.set_xticks([], minor=True)
     alignment.legend(fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5))
     figure.savefig(path, dpi=90)
 

@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 
 from priming.core.console import warn
+from priming.core.data.folders import choose_shards
 from priming.core.data.image_cache import cache_source, file_key
 from priming.core.data.images import Stored
 from priming.core.errors import UserError
 from priming.imagenet import names
-from priming.imagenet.folders import HELD_OUT, UNLABELLED, Listing, entries
+from priming.imagenet.folders import UNLABELLED, Listing, entries
 
 SUFFIXES = (".parquet", ".arrow")
 IMAGE_COLUMNS = ("image", "img", "jpg", "jpeg", "png", "webp")
@@ -27,24 +28,13 @@ ROWS = 64
 
 def list_shards(path: Path, held_out: bool) -> Listing | None:
     """`None` if the path holds no shards of images."""
-    splits: dict[str, list[Path]] = {}
-    for file in sorted(_find(path, DEPTH)):
-        splits.setdefault(_split(file.relative_to(path)), []).append(file)
-    unnamed = splits.pop("", [])
-    if unnamed and "train" in splits:
-        warn(f"{len(unnamed):,} shards belong to no known split, and are left out, such as {unnamed[0]}.")
-    elif unnamed:
-        splits["train"] = unnamed
-    order = sorted(splits.keys() - {"train"}, reverse=True)  # A validation split comes before a test split.
-    held_out = held_out and "train" in splits and bool(order)
-    split = order[0] if held_out or (order and "train" not in splits) else "train"
-    files = [file for file in splits.get(split, ()) if _columns(file)[0]]
+    name, files, held_out = choose_shards(path, _find(path, DEPTH), held_out)
+    files = [file for file in files if _columns(file)[0]]
     if not files:
         return None
     _check_one_set(files)
     values = [_labels(file) for file in files]
     classes, labels = _classes(np.concatenate(values), _columns(files[0])[2])
-    name = f"{path} ({split})" if len(splits) > 1 else str(path)
     if not len(labels):
         raise UserError(f"The shards in {name} have no rows.")
     if not (kept := labels >= 0).all():
@@ -69,7 +59,7 @@ def list_shards(path: Path, held_out: bool) -> Listing | None:
         held_out,
         classes,
         labels[kept],
-        partial(cache_source, path / split, np.concatenate(keys)[kept], read),
+        partial(cache_source, path / ("held-out" if held_out else "train"), np.concatenate(keys)[kept], read),
     )
 
 
@@ -88,15 +78,6 @@ def _find(path: Path, depth: int) -> Iterator[Path]:
     if depth and len(folders) < 100:  # More are class folders, which are slow to search.
         for folder in folders:
             yield from _find(folder, depth - 1)
-
-
-def _split(relative: Path) -> str:
-    words = [
-        w
-        for w in re.split(r"[^a-z]+", relative.as_posix().lower())
-        if re.fullmatch(f"train|dev|{HELD_OUT}", w)
-    ]
-    return words[-1] if words else ""
 
 
 def _check_one_set(files: list[Path]) -> None:

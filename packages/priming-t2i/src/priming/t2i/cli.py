@@ -65,11 +65,11 @@ def evaluate(
 ) -> None:
     """Score a model on held-out captions: Fréchet distance, precision and recall, and CLIP score."""
     from priming.core.evaluation import actions
-    from priming.t2i import evaluation
+    from priming.t2i.task import TextTask
 
     assignments = actions.as_assignments(metric, seeds, reference) + [f"evaluate.steps={steps}"] * bool(steps)
     request = actions.Request(model, recipe, data, num, seed, weights, assignments + (set_ or []), json)
-    raise typer.Exit(evaluation.evaluate(request, processes))
+    raise typer.Exit(actions.evaluate(TextTask, RECIPES, request, processes))
 
 
 @app.command()

@@ -1,6 +1,5 @@
 """`evaluate`: the common scores on held-out captions, and the CLIP score."""
 
-import json
 import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -9,19 +8,15 @@ import torch
 from torch import Tensor
 
 from priming.core import distributed
-from priming.core.actions import task_of
 from priming.core.console import printable, progress
 from priming.core.errors import UserError
 from priming.core.evaluation import references
-from priming.core.evaluation.actions import Request
-from priming.core.evaluation.scorer import Scorer, format_scores
+from priming.core.evaluation.scorer import Scorer
 from priming.core.features.clip import Clip
 from priming.core.pictures import to_bytes
 from priming.core.precision import full_precision
-from priming.core.recipe_files import read_recipe
 from priming.core.task import Model
 from priming.core.train.memory import even_parts
-from priming.t2i.cli import RECIPES
 from priming.t2i.model import TextModel
 from priming.t2i.task import TextTask
 
@@ -90,29 +85,6 @@ class TextScorer(Scorer):
         total, count = distributed.total(torch.stack([total, total.new_tensor(done)]))
         return float(100 * total / count)
 
-
-def evaluate(request: Request, processes: int | None) -> int:
-    """Print the scores, and return the exit status."""
-    keys = [assignment.partition("=")[0].strip() for assignment in request.assignments]
-    if others := [key for key in keys if not key.startswith(("evaluate", "data", "device"))]:
-        raise UserError(f"evaluate can --set only evaluate.*, data.* and device, not {others[0]!r}.")
-    model = TextModel.load(request.model, request.weights)
-    protocol = {"evaluate": read_recipe(request.recipe, RECIPES)["evaluate"]} if request.recipe else {}
-    assignments = request.assignments + [f"evaluate.num={request.num}"] * bool(request.num)
-    task = task_of(TextTask, request.model, model.config, request.data, assignments, protocol)
-    if (request.data or "evaluate.reference" in keys) and "evaluate.stats" not in keys:
-        settings = task.recipe.evaluate.model_copy(update={"stats": None})
-        task = TextTask(task.recipe.model_copy(update={"evaluate": settings}))
-    processes = processes or distributed.visible(task.device)
-    if processes > 1 and not distributed.under_torchrun():
-        distributed.check_visible(task.device, processes)
-        task.device = distributed.pick_device("cpu")
-        task.scorer(model)  # What can be wrong is found here, once, and downloads are made once.
-        return distributed.launch(processes, [model.task, *request.arguments()])
-    scorer, seeds = task.scorer(model), range(request.seed, request.seed + task.recipe.evaluate.seeds)
-    with distributed.process_group(task.device):
-        result = {"model": str(request.model), **scorer.score_model(model.to(task.device), seeds)}
-        if distributed.rank() == 0:
-            judge = f"\nThe CLIP score is from {result['clip']['name']}." if "clip" in result else ""
-            print(json.dumps(result) if request.json else format_scores(result) + printable(judge))
-    return 0
+    def format(self, result: dict[str, Any]) -> str:
+        judge = f"\nThe CLIP score is from {result['clip']['name']}." if "clip" in result else ""
+        return super().format(result) + printable(judge)

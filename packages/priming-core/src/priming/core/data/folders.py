@@ -3,9 +3,10 @@
 import os
 import re
 import unicodedata
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from priming.core.console import warn
 from priming.core.data.images import looks_like_image
 from priming.core.errors import UserError
 from priming.core.sampling import RECORD
@@ -69,15 +70,19 @@ def portable(name: str) -> str:
     )
 
 
-def split_of(shard: Path) -> str:
-    """A shard's split, from the words of its path within the data's folder."""
-    words = re.split(r"[^a-z]+", shard.as_posix().lower())
-    return next((word for word in reversed(words) if re.fullmatch(f"train|dev|{HELD_OUT}", word)), "train")
-
-
-def pick_split(splits: Collection[str], held_out: bool) -> tuple[str, bool]:
-    """Which of the shards' splits to read, and whether it is held out. Validation comes before test."""
-    others = sorted(set(splits) - {"train"}, reverse=True)
-    if others and (held_out or "train" not in splits):
-        return others[0], "train" in splits
-    return "train", False
+def choose_shards(path: Path, files: Iterable[Path], held_out: bool) -> tuple[str, list[Path], bool]:
+    """A split's name, its shards, and whether it is held out. The words of a shard's path give its split."""
+    splits: dict[str, list[Path]] = {}
+    for file in sorted(files):
+        words = re.split(r"[^a-z]+", file.relative_to(path).as_posix().lower())
+        split = next((word for word in reversed(words) if re.fullmatch(f"train|dev|{HELD_OUT}", word)), "")
+        splits.setdefault(split, []).append(file)
+    unnamed = splits.pop("", [])
+    if unnamed and "train" in splits:
+        warn(f"{len(unnamed):,} shards belong to no known split, and are left out, such as {unnamed[0]}.")
+    elif unnamed:
+        splits["train"] = unnamed
+    others = sorted(splits.keys() - {"train"}, reverse=True)  # Validation comes before test.
+    split = others[0] if others and (held_out or "train" not in splits) else "train"
+    name = f"{path} ({split})" if len(splits) > 1 else str(path)
+    return name, splits.get(split, []), split != "train" and "train" in splits

@@ -9,7 +9,6 @@ from priming.core.actions import task_of
 from priming.core.console import say
 from priming.core.errors import UserError
 from priming.core.evaluation import references
-from priming.core.evaluation.scorer import Scorer, format_scores
 from priming.core.recipe_files import assign, override, read_recipe, validate
 from priming.core.sampling import RECORD
 from priming.core.task import Model, Task
@@ -53,9 +52,9 @@ def evaluate(kind: type[Task], recipes: Path, request: Request, processes: int |
     if processes > 1 and not distributed.under_torchrun():
         distributed.check_visible(task.device, processes)
         task.device = distributed.pick_device("cpu")
-        Scorer(task, model)  # What can be wrong is found here, once, and downloads are made once.
+        task.scorer(model)  # What can be wrong is found here, once, and downloads are made once.
         return distributed.launch(processes, [kind.model_type.task, *request.arguments()])
-    scorer, samples = Scorer(task, model), None
+    scorer, samples = task.scorer(model), None
     if model is None:
         table = assign(task.recipe.to_table(), "data.path", str(_images_in(request.model)))
         samples = kind(validate(table, kind.recipe_type)).dataset
@@ -68,7 +67,7 @@ def evaluate(kind: type[Task], recipes: Path, request: Request, processes: int |
             result = scorer.score_samples(samples, request.num)
         result = {"model": str(request.model), **result}
         if distributed.rank() == 0:
-            print(json.dumps(result) if request.json else format_scores(result))
+            print(json.dumps(result) if request.json else scorer.format(result))
     return 0
 
 

@@ -83,6 +83,9 @@ class Scorer:
         scores = self._compare({view: each.summary for view, each in found.items()})
         return self._result([scores], num, {"weights": None}, None)
 
+    def format(self, result: dict[str, Any]) -> str:
+        return format_scores(result)
+
     @cached_property
     def references(self) -> dict[str, Reference]:
         if self.real is None:

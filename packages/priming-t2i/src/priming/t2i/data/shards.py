@@ -15,7 +15,7 @@ import numpy as np
 from filelock import FileLock
 
 from priming.core.console import progress, warn
-from priming.core.data.folders import entries, image_names, pick_split, split_of
+from priming.core.data.folders import choose_shards, entries, image_names
 from priming.core.data.image_cache import file_key
 from priming.core.data.images import SUFFIXES, decode
 from priming.core.errors import UserError
@@ -86,16 +86,13 @@ class Shards(Pairs):
 
 def open_shards(path: Path, held_out: bool, size: int, cache: Path) -> Shards | None:
     """`None` unless the path is a shard, or a folder of them."""
-    splits: dict[str, list[Path]] = {}
-    for file in sorted(_find(path, DEPTH)):
-        splits.setdefault(split_of(file.relative_to(path)), []).append(file)
-    if not splits:
+    name, files, held_out = choose_shards(path, _find(path, DEPTH), held_out)
+    if not files:
         return None
     if path.is_dir() and any(islice(image_names(path), BANNERS, None)):
         warn(f"{path} is read as a folder of images, so the .tar files in it are left out.")
         return None
-    split, held_out = pick_split(splits, held_out)
-    return Shards(f"{path} ({split})" if len(splits) > 1 else str(path), splits[split], held_out, size, cache)
+    return Shards(name, files, held_out, size, cache)
 
 
 def _find(path: Path, depth: int) -> Iterator[Path]:
