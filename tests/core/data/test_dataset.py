@@ -1,8 +1,11 @@
+from pathlib import Path
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
 from priming.core.data.dataset import Dataset
+from priming.core.data.folders import choose_shards
 from priming.core.data.prefetch import prefetch
 
 
@@ -41,3 +44,13 @@ def test_prefetch_keeps_the_order_and_reads_only_a_little_ahead(workers):
     results = prefetch(lambda x: -x, source, workers)
     assert [next(results) for _ in range(5)] == [0, -1, -2, -3, -4]
     assert next(source) <= 5 + 2 * workers
+
+
+def test_shards_named_for_their_sources_all_train():
+    root = Path("data")
+    sources = [root / f"{name}.tar" for name in ("dalle3", "geneval_train", "text_1")]
+    assert choose_shards(root, sources, held_out=False)[1] == sources
+    assert choose_shards(root, [*sources, root / "a-train-00.tar", root / "val.tar"], True)[1:] == (
+        [root / "val.tar"],
+        True,
+    )

@@ -78,10 +78,12 @@ def choose_shards(path: Path, files: Iterable[Path], held_out: bool) -> tuple[st
         split = next((word for word in reversed(words) if re.fullmatch(f"train|dev|{HELD_OUT}", word)), "")
         splits.setdefault(split, []).append(file)
     unnamed = splits.pop("", [])
-    if unnamed and "train" in splits:
+    # A name such as geneval_train.tar, among others that are named for their sources, makes no split.
+    names = (file.relative_to(path).as_posix().lower() for file in splits.get("train", ()))
+    if unnamed and any(re.search(r"(^|/)train|train([-_.]?\d|/)", name) for name in names):
         warn(f"{len(unnamed):,} shards belong to no known split, and are left out, such as {unnamed[0]}.")
     elif unnamed:
-        splits["train"] = unnamed
+        splits["train"] = sorted(unnamed + splits.get("train", []))
     others = sorted(splits.keys() - {"train"}, reverse=True)  # Validation comes before test.
     split = others[0] if others and (held_out or "train" not in splits) else "train"
     name = f"{path} ({split})" if len(splits) > 1 else str(path)
