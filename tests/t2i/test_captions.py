@@ -12,6 +12,7 @@ import torch
 from t2i.helpers import contents_of, pairs, png, task_for, write_files, write_shard
 
 from priming.core.errors import UserError
+from priming.core.recipe_files import without_paths
 from priming.core.train.loop import describe
 from priming.t2i.data.garments import WITHHELD
 from priming.t2i.model import TextModel
@@ -112,6 +113,29 @@ def test_one_table_for_two_splits(tmp_path, capsys):
     said = capsys.readouterr().err
     assert "'train/gone.png'" in said and "1 of 2 images have no caption" in said
     assert contents_of(task.open_dataset(held_out=True)) == [("two", 2)]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "column"),
+    [("train/", "dev/", ","), ("images/", "test/", ","), ("", "val/", ","), ("", "", "train,Validation")],
+)
+def test_other_ways_to_hold_images_out(tmp_path, first, second, column):
+    rows = "file_name,text,split\n{}a.png,one,{}\n{}b.png,two,{}"
+    rows = rows.format(first, column.split(",")[0], second, column.split(",")[1])
+    files = {f"{first}a.png": png(1), f"{second}b.png": png(2), "metadata.csv": rows}
+    task = task_for(data=write_files(tmp_path / "data", files))
+    assert contents_of(task.dataset) == [("one", 1)]
+    assert contents_of(held := task.open_dataset(held_out=True)) == [("two", 2)] and held.held_out
+
+
+def test_a_model_names_no_folder(tmp_path):
+    folder = write_files(tmp_path / "t5", {"config.json": "{}"})
+    task = task_for(f"model.text={{name='{folder}',width=8}}", f"evaluate.clip=local-dir:{tmp_path}")
+    assert str(tmp_path) not in str(without_paths(task.recipe.to_table()))
+    assert task.recipe.model.text.source == str(folder)
+    (folder / "config.json").write_text("{ }")
+    with pytest.raises(UserError, match="moved or changed"):
+        _ = task.recipe.model.text.source
 
 
 @pytest.mark.parametrize(

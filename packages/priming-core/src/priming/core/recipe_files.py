@@ -114,12 +114,18 @@ def without_paths(value: Any) -> Any:
         return [without_paths(item) for item in value]
     if not isinstance(value, dict):
         return value
-    paths = {key for key, item in value.items() if key in PATH_KEYS and isinstance(item, str)}
+    paths = {key for key, item in value.items() if _is_path(key, item)}
     return {
         key: Path(item).name if key in paths else without_paths(item)
         for key, item in value.items()
         if key not in paths or key == "pretrained"
     }
+
+
+def _is_path(key: str, value: Any) -> bool:
+    return isinstance(value, str) and (
+        key in PATH_KEYS or value.startswith("local-dir:")
+    )
 
 
 def _merge(old: Any, new: Any) -> Any:

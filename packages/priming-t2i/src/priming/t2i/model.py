@@ -92,6 +92,8 @@ class TextModel(Model):
         trained = tuple(self.config["recipe"]["posttrain"].get("multistep", {}).get("levels", [1.0]))
         if (levels := trained if len(trained) == steps else LEVELS.get(steps)) is None:
             raise UserError(f"This model samples in 1 to 4 steps, and not in {steps}.")
+        if self.config["stage"] == "pretrain":
+            trained = (1.0,)
         if unseen := [level for level in levels if level not in trained]:
             warn(
                 f"Stage 2 did not train this model at the levels {unseen}, so {steps} steps may be worse "

@@ -47,11 +47,11 @@ def read_json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
         yield number, record
 
 
-def read_table(path: Path, columns: Columns) -> Iterator[dict[str, str]]:
+def read_table(path: Path, columns: Columns, optional: Sequence[str] = ()) -> Iterator[dict[str, str]]:
     """The wanted columns of each row of a CSV or JSON-lines file, as trimmed text."""
     for number, row in read_json_lines(path) if path.suffix.lower() == ".jsonl" else _read_csv(path, columns):
         cells = {_plain(name): value for name, value in row.items()}
-        found = {}
+        found = {name: str(cells.get(name) or "").strip() for name in optional}
         for column, names in columns.items():
             if (name := next((name for name in names if name in cells), None)) is None:
                 raise UserError(f"Line {number} of {path} has no {' or '.join(names)}.")

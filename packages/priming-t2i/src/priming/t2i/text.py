@@ -2,23 +2,26 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 from torch import Tensor, nn
 
 from priming.core.console import warn
 from priming.core.downloads import Download
 from priming.core.errors import UserError
+from priming.core.local_folders import LOCAL, find_folder, name_folder
 from priming.core.settings import Settings
 from priming.t2i.pretrained import load_whole, loading
 
 BYTES = "bytes"
 """No network: a one-hot vector for each byte of UTF-8, and one for the end."""
 ROLE = "text encoder"
+FILES = ("*.json", "*.model", "*.safetensors", "*.bin")
 
 
 class Flan(NamedTuple):
@@ -45,6 +48,24 @@ class TextSettings(Settings):
     """Tokens that every caption is cut or padded to, with the end token."""
     width: PositiveInt | None = None
     """Of the encoder's output. It is known for `"bytes"` and FLAN-T5 small, base and large."""
+
+    @field_validator("name")
+    @classmethod
+    def _name_a_folder_by_its_content(cls, name: str) -> str:
+        folder = Path(name).expanduser()
+        return name_folder(folder.resolve(), FILES) if name not in ("", BYTES) and folder.is_dir() else name
+
+    @property
+    def source(self) -> str:
+        """What transformers loads."""
+        if not self.name.startswith(LOCAL):
+            return self.name
+        if folder := find_folder(self.name, FILES):
+            return str(folder)
+        raise UserError(
+            f"The text encoder {self.name} came from a folder that is not here, or has moved or changed. "
+            f"Name it once: priming t2i plan --set model.text.width={self.width} --set model.text.name=FOLDER"
+        )
 
     @model_validator(mode="after")
     def _width_is_known(self) -> Self:
@@ -74,8 +95,8 @@ class Tokeniser:
     def vocabulary(self) -> Any:
         from transformers import AutoTokenizer
 
-        with loading(ROLE, self.settings.name):
-            return AutoTokenizer.from_pretrained(self.settings.name, trust_remote_code=False)
+        with loading(ROLE, source := self.settings.source):
+            return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
 
     def whole(self, captions: Sequence[str]) -> list[list[int]]:
         """Each caption's tokens, of which the last is the end token."""
@@ -122,7 +143,7 @@ class TextEncoder(nn.Module):
         self.settings, self.tokenise = settings, Tokeniser(settings)
         self.network: Any = None
         if torch.get_default_device().type == "meta" and settings.name != BYTES:
-            self.network = _outline(settings.name)
+            self.network = _outline(settings.source)
 
     @torch.no_grad()
     def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
@@ -133,7 +154,7 @@ class TextEncoder(nn.Module):
         if self.network is None:
             from transformers import AutoModelForTextEncoding
 
-            self.network = load_whole(AutoModelForTextEncoding, ROLE, s.name).to(tokens.device)
+            self.network = load_whole(AutoModelForTextEncoding, ROLE, s.source).to(tokens.device)
         # A dropped caption has an empty mask, and attention needs something to attend to.
         visible = None if tokens.is_meta else F.pad(mask[:, 1:].long(), (1, 0), value=1)
         text = self.network(input_ids=tokens, attention_mask=visible).last_hidden_state

@@ -1,21 +1,16 @@
 """Which diffusers VAE a model uses, and where its files are."""
 
-import hashlib
 import json
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock
-from platformdirs import user_cache_path
 from pydantic import model_validator
 
 from priming.core.downloads import Download
 from priming.core.errors import UserError
+from priming.core.local_folders import LOCAL, find_folder, name_folder
 from priming.core.settings import Settings
-from priming.core.storage import write_text
-from priming.world.episodes.source import stamp
 
 SD3 = "stabilityai/stable-diffusion-3-medium-diffusers"
 WEIGHTS = "diffusion_pytorch_model.safetensors"
@@ -38,8 +33,6 @@ KNOWN: dict[tuple[str, str], tuple[dict[str, Any], int]] = {
 }
 """The configuration and the file's size of the recipes' VAEs, so that planning needs no download."""
 META = torch.device("meta")
-LOCAL = "local:"
-"""Starts the name of a VAE that came from a folder. The rest is a hash of its files."""
 
 
 class VaeSettings(Settings):
@@ -56,12 +49,9 @@ class VaeSettings(Settings):
         if not (name and isinstance(name, str) and Path(name).expanduser().is_dir()):
             return given
         folder = Path(name, str(given.get("subfolder", ""))).expanduser().resolve()
-        local = _local_name(folder)
-        if _noted(local) != folder:
-            _note(local).parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(_note(local).with_name("lock")):
-                write_text(_note(local), json.dumps(str(folder)))
-        return given | {"name": local, "subfolder": ""}
+        if missing := [name for name in FILES if not (folder / name).is_file()]:
+            raise UserError(f"The VAE lacks {folder / missing[0]}, so check its name and its subfolder")
+        return given | {"name": name_folder(folder, FILES), "subfolder": ""}
 
     @property
     def is_local(self) -> bool:
@@ -75,10 +65,7 @@ class VaeSettings(Settings):
         if not self.is_local:
             download = self._download(name)
             return download.cached() or download.fetch("Or set model.vae.name to a folder with a copy.")
-        folder = _noted(self.name)
-        if not (
-            folder and all((folder / each).is_file() for each in FILES) and _local_name(folder) == self.name
-        ):
+        if not (folder := find_folder(self.name, FILES)):
             raise UserError(
                 f"The VAE {self.name} came from a folder that is not here, or has moved or changed. "
                 "Give its folder with --set model.vae.name=FOLDER, or in Python with model.use_vae(FOLDER)."
@@ -120,27 +107,3 @@ class VaeSettings(Settings):
     def _download(self, name: str) -> Download:
         size = KNOWN.get((self.name, self.subfolder), (None, None))[1] if name == WEIGHTS else 1000
         return Download(self.name, Path(self.subfolder, name).as_posix(), size, gated=self.name == SD3)
-
-
-def _note(name: str) -> Path:
-    return user_cache_path("priming") / "vaes-v1" / Path(name.removeprefix(LOCAL)).name
-
-
-def _noted(name: str) -> Path | None:
-    try:
-        return Path(json.loads(_note(name).read_bytes()))
-    except (OSError, ValueError):
-        return None
-
-
-def _local_name(folder: Path) -> str:
-    files = [folder / name for name in FILES]
-    if missing := [file for file in files if not file.is_file()]:
-        raise UserError(f"The VAE lacks {missing[0]}, so check its name and its subfolder")
-    return LOCAL + "".join(_hash(file, stamp(file))[:8] for file in files)
-
-
-@cache
-def _hash(file: Path, changes: str) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()

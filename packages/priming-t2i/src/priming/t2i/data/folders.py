@@ -1,13 +1,14 @@
 """A folder of images, with their captions in `.txt` files or in a table."""
 
 import posixpath
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from priming.core.console import warn
-from priming.core.data.folders import choose_split, entries, image_names, portable
+from priming.core.data.folders import HELD_OUT, SPLIT, choose_split, entries, image_names, portable
 from priming.core.data.image_cache import cache_images
 from priming.core.errors import UserError
 from priming.t2i.data.pairs import LAYOUTS, Pairs, caption_key, digest
@@ -24,7 +25,9 @@ class Folder(Pairs):
         self.name, self.fingerprint = str(self.root), ""
         if not (names := list(image_names(self.root))):
             raise UserError(f"There are no images or .tar shards in {self.root}. {LAYOUTS}")
-        captions = _from_tables(path, self.root, names)
+        captions, splits = _from_tables(path, self.root, names)
+        if self.root == path:
+            names = self._choose(names, splits, held_out)
         found = {name: captions.get(name) or _beside(self.root / name) for name in names}
         self.files = [name for name in names if found[name]]
         if not self.files:
@@ -34,6 +37,19 @@ class Folder(Pairs):
         self.captions = [caption for name in self.files for caption in found[name]]
         self.owners = np.arange(len(self.files)).repeat([len(found[name]) for name in self.files])
         self.keys = np.array([caption_key(caption) for caption in self.captions], np.uint64)
+
+    def _choose(self, names: list[str], splits: dict[str, str], held_out: bool) -> list[str]:
+        """With no train/ folder, a `split` column or a folder such as val/ may still hold images out."""
+        by_split: dict[str, list[str]] = {}
+        for name in names:
+            word = splits.get(name) or name.partition("/")[0] * ("/" in name)
+            found = re.fullmatch(SPLIT.format(f"dev|{HELD_OUT}"), word)
+            by_split.setdefault(word if found else "", []).append(name)
+        if "" not in by_split or len(by_split) == 1:
+            return names
+        split, self.held_out = max(by_split) if held_out else "", held_out
+        self.name += f" ({split or 'without ' + ', '.join(sorted(by_split)[1:])})"
+        return by_split[split]
 
     def decode(self, size: int, cache: Path | None) -> None:
         """Build or open the image cache, and leave out the images that cannot be read."""
@@ -58,24 +74,26 @@ def _beside(image: Path) -> list[str]:
     return [caption] if caption else []
 
 
-def _from_tables(top: Path, root: Path, names: list[str]) -> dict[str, list[str]]:
-    """Rows only pick among the images that were listed, so a table cannot reach outside the folder."""
+def _from_tables(top: Path, root: Path, names: list[str]) -> tuple[dict[str, list[str]], dict[str, str]]:
+    """The images' captions and splits. Rows only pick among `names`, so none can reach outside the folder."""
     base = portable(root.absolute().as_posix())
     known = {posixpath.normpath(f"{base}/{portable(name)}"): name for name in names}
     folders = sorted({top, *(root / parent for name in names for parent in Path(name).parents)})
     captions: dict[str, list[str]] = {}
+    splits: dict[str, str] = {}
     for table in (table for folder in folders for table in _tables(folder)):
         strays, here = [], portable(table.parent.absolute().as_posix())
-        for row in read_table(table, COLUMNS):
+        for row in read_table(table, COLUMNS, ["split"]):
             file = posixpath.normpath(posixpath.join(here, portable(row["file"]).replace("\\", "/")))
             if file in known:
+                splits[known[file]] = row["split"]
                 own = captions.setdefault(known[file], [])
                 own += [row["caption"]] * (row["caption"] not in ("", *own))
             elif top == root or not Path(file).is_file():  # Otherwise it is of another split.
                 strays.append(row["file"])
         if strays:
             warn(f"{len(strays):,} rows of {table} name no image in its folder: {_some(strays)}")
-    return captions
+    return captions, splits
 
 
 def _tables(folder: Path) -> Iterator[Path]:
