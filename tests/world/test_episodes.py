@@ -13,9 +13,10 @@ import torch
 from world.kit import SHORT, make_task, numbered, png, train, write_pairs, write_rlds, write_video
 
 from priming.core.errors import UserError
+from priming.world import conventions
 from priming.world.conventions import convert, map_bridge
 from priming.world.episodes import folder, video
-from priming.world.episodes.source import Damaged
+from priming.world.episodes.source import JOINED, Damaged
 from support import metrics_of, shared
 
 ROBOT = {"mp4npz": (7, 1), "irasim": (8, 4), "rlds": (24, 1), "lerobot_v21": (2, 1), "lerobot_v30": (2, 1)}
@@ -153,7 +154,10 @@ def test_another_robots_rlds_fields_are_joined_by_name(tmp_path):
     frames, moves = numbered(6)
     episode = {"action/open": np.full(6, -2), "action/move": moves, "observation/rgb": [*map(png, frames)]}
     windows = make_task(data=write_rlds(tmp_path / "data", [[episode] * 2], "mine")).dataset
-    assert windows.actions[3].tolist() == [3, 0, -2] and windows.convention.origin == "RLDS mine"
+    assert (
+        windows.actions[3].tolist() == [3, 0, -2]
+        and windows.convention.origin == "RLDS mine, joined from move, open"
+    )
 
 
 def test_lerobot_with_images_in_its_tables_and_a_split_of_its_own(tmp_path):
@@ -255,3 +259,27 @@ def test_the_fingerprint_follows_content_and_not_place(tmp_path):
     file = (data / before.clips[0].name).with_suffix(".npz")
     np.savez(file, np.load(file)["arr_0"] + 1)
     assert make_task(data=data).dataset.fingerprint != before.fingerprint
+
+
+def test_recording_more_never_holds_out_an_episode_that_trained(tmp_path):
+    trained, marks = set(), []
+    for first in range(0, 12, 3):
+        write_pairs(tmp_path / "data", [6] * 3, first)
+        listing = make_task(data=tmp_path / "data").listing
+        assert not trained & {episode.name for episode in listing.split.held_out}
+        assert all(map(listing.has, marks)) and not listing.has(None)
+        trained |= {episode.name for episode in listing.split.train}
+        marks.append(listing.mark)
+
+
+def test_a_validation_folder_does_not_train(tmp_path):
+    write_pairs(tmp_path / "val", [6, 6])
+    with pytest.raises(UserError, match="never train"):
+        make_task(data=tmp_path / "val").open_dataset(held_out=False)
+
+
+def test_fields_joined_by_name_are_not_bridges_vector():
+    actions = np.full((50, 7), 0.01, np.float32)
+    conventions.convert("bridge", "RLDS bridge", actions, "here")
+    with pytest.raises(UserError, match="not in the convention bridge"):
+        conventions.convert("bridge", f"RLDS bridge{JOINED}open_gripper, world_vector", actions, "here")

@@ -121,7 +121,7 @@ def test_crops_lie_inside_the_image_and_reach_its_edges():
     top, left, tall, wide = random_boxes(torch.rand(20_000, 4), 256, 256).T
     assert top.min() == left.min() == 0 and (top + tall).max() == (left + wide).max() == 256
     assert (tall * wide).min() / 256**2 == pytest.approx(0.08, abs=0.005)
-    assert np.log(wide / tall).abs().max() == pytest.approx(np.log(4 / 3), abs=0.02)
+    assert (wide / tall).log().abs().max() == pytest.approx(np.log(4 / 3), abs=0.02)
 
 
 def test_inception_passes_gradients_to_the_image():

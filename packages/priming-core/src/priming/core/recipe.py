@@ -31,17 +31,17 @@ FREE_SETTINGS = (
 """What may change when a run resumes. The data and the starting weights are known by their content."""
 
 
-def _by_default(**fields: str) -> BeforeValidator:
+def by_default(**fields: str) -> BeforeValidator:
     return BeforeValidator(lambda value: fields | value if isinstance(value, dict) else value)
 
 
 AnyCorruption = Annotated[
-    FixedNoise | LogitNormal | Masking, Field(discriminator="kind"), _by_default(kind="noise")
+    FixedNoise | LogitNormal | Masking, Field(discriminator="kind"), by_default(kind="noise")
 ]
 AnyObjective = Annotated[
     OptimalTransport | Energy | Laplacian | FrechetSettings,
     Field(discriminator="kind"),
-    _by_default(kind="ot"),
+    by_default(kind="ot"),
 ]
 
 
@@ -168,7 +168,7 @@ class EvaluateSettings(Settings):
     reference: Literal["auto", "data", "published"] = "auto"
     stats: Path | None = None
     """A file of real statistics, or a folder of them. They take the place of `reference`."""
-    inception: Annotated[EncoderSettings, _by_default(name="inception")] = EncoderSettings(name="inception")
+    inception: Annotated[EncoderSettings, by_default(name="inception")] = EncoderSettings(name="inception")
 
 
 class Recipe(Settings):

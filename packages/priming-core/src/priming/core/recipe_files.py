@@ -123,9 +123,7 @@ def without_paths(value: Any) -> Any:
 
 
 def _is_path(key: str, value: Any) -> bool:
-    return isinstance(value, str) and (
-        key in PATH_KEYS or value.startswith("local-dir:")
-    )
+    return isinstance(value, str) and (key in PATH_KEYS or value.startswith("local-dir:"))
 
 
 def _merge(old: Any, new: Any) -> Any:

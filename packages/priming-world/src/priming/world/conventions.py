@@ -8,7 +8,7 @@ from pydantic import PositiveInt
 from priming.core.console import warn
 from priming.core.errors import UserError
 from priming.core.settings import Settings
-from priming.world.episodes.source import NPZ, RT1_FIELDS
+from priming.world.episodes.source import JOINED, NPZ, RT1_FIELDS
 
 Kind = Literal["normalised", "rt1", "bridge"]
 BRIDGE_SCALE = np.array([35] * 3 + [5.6] * 3, np.float32)
@@ -94,6 +94,8 @@ def _is_mapped_bridge(actions: np.ndarray) -> bool:
 
 def _is_raw_bridge(actions: np.ndarray, origin: str) -> bool:
     """No other robot is named, the gripper rounds to 0 or 1, and most steps are of centimetres."""
+    if JOINED in origin:  # Such as Open X-Embodiment's release, whose columns come in another order.
+        return False
     if actions.shape[1] != 7 or not any(word in origin.lower() for word in ("bridge", "widowx", "unnamed")):
         return False
     return _mostly(np.isin(actions[:, 6].round(), (0, 1))) and bool(np.median(np.abs(actions[:, :3])) < 0.05)

@@ -127,8 +127,8 @@ def stage_one(request: Request, task: WorldTask, model: WorldModel) -> WorldMode
 
 
 def _split(task: WorldTask, model: WorldModel, windows: Windows) -> str:
-    """Where the data has no validation split, only the very listing that trained shows what did not."""
-    same = task.listing.digest == model.config["listing"]
+    """Where the data has no validation split, only the model's own data shows what did not train."""
+    same = task.listing.has(model.config["listing"])
     if not windows.held_out:
         return "training" if windows.fingerprint == model.config["data"]["fingerprint"] else "unknown"
     return "held-out" if same or not task.listing.split.carved else "unknown"

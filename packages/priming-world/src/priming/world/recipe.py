@@ -1,11 +1,11 @@
 """The settings of a world model's run. `docs/world.md` describes those that core does not have."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
 from priming.core.features.encoders import EncoderSettings
-from priming.core.recipe import DataSettings, EvaluateSettings, Recipe
+from priming.core.recipe import DataSettings, EvaluateSettings, Recipe, by_default
 from priming.world.conventions import Kind
 from priming.world.unet import Architecture
 
@@ -27,7 +27,7 @@ class WorldEvaluate(EvaluateSettings):
     chunk: PositiveInt = 8
     baselines: tuple[Baseline, ...] = ("last_frame", "flow")
     flow_steps: PositiveInt = 32
-    lpips: EncoderSettings = EncoderSettings(name="lpips-alex")
+    lpips: Annotated[EncoderSettings, by_default(name="lpips-alex")] = EncoderSettings(name="lpips-alex")
 
 
 class WorldRecipe(Recipe):

@@ -48,9 +48,19 @@ class Listing(NamedTuple):
         return f"{self.root or 'the pusher scene'}{camera}"
 
     @property
-    def digest(self) -> str:
-        """Changes if other episodes train."""
-        return digest(self.source.origin, [(each.name, each.size) for each in self.split.train])
+    def mark(self) -> str | None:
+        """Hashes of one training episode's name and actions. They identify the data even as it grows."""
+        return next(filter(None, map(_mark, self.split.train)), None)
+
+    def has(self, mark: str | None) -> bool:
+        named = (e for e in self.split.train + self.split.held_out if str(mark).startswith(digest(e.name)))
+        return mark in map(_mark, named)
+
+
+def _mark(episode: Episode) -> str | None:
+    with suppress(Damaged):
+        return digest(episode.name) + digest(episode.open().actions.tobytes())
+    return None
 
 
 class WorldTask(Task[WorldRecipe, Windows, WorldModel]):
@@ -106,7 +116,7 @@ class WorldTask(Task[WorldRecipe, Windows, WorldModel]):
         """Episodes to drive a model with. Unsplit data that is not its own is used whole."""
         self.check_drives(model)
         _, source, (train, held_out, carved) = listing = self.listing
-        whole = carved and listing.digest != model.config["listing"] and source.origin != RT1_FIELDS
+        whole = carved and not listing.has(model.config["listing"]) and source.origin != RT1_FIELDS
         if whole or not held_out:
             windows = self._windows(held_out + train, False, limit)
         else:
@@ -154,7 +164,7 @@ class WorldTask(Task[WorldRecipe, Windows, WorldModel]):
             "action_statistics": conventions.statistics(windows.actions)
             if data.actions == "normalised"
             else None,
-            "listing": self.listing.digest if data.path or data.packaged else None,
+            "listing": self.listing.mark if data.path or data.packaged else None,
         }
 
     def check_init(self, there: dict[str, Any], here: dict[str, Any]) -> str | None:

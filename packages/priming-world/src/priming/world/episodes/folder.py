@@ -1,5 +1,6 @@
 """Recognising a folder of episodes, and setting some of them aside."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -11,7 +12,7 @@ import numpy as np
 from priming.core.console import warn
 from priming.core.errors import UserError
 from priming.world.episodes import irasim, lerobot, pairs, rlds
-from priming.world.episodes.source import VALIDATION, Damaged, Episode, Source, reading
+from priming.world.episodes.source import RT1_FIELDS, VALIDATION, Damaged, Episode, Source, reading
 
 READERS: tuple[Any, ...] = (lerobot, rlds, irasim, pairs)
 LAYOUTS = (
@@ -60,7 +61,8 @@ def split(source: Source, share: float) -> Split:
     for name in VALIDATION:
         if held_out := _without_copies(source.splits.get(name, []), train, name):
             return Split(train, held_out, carved=False)
-    chosen = set(carve(len(train), share).tolist())
+    taken = carve(len(train), share) if source.origin == RT1_FIELDS else _by_name(train, share)
+    chosen = set(taken.tolist())
     sides = [[e for index, e in enumerate(train) if (index in chosen) == side] for side in (False, True)]
     return Split(sides[0], sides[1], carved=True)
 
@@ -69,6 +71,13 @@ def carve(count: int, share: float) -> np.ndarray:
     """Which of `count` episodes are held out: at least one, and never all."""
     taken = min(max(round(share * count), 1), max(count - 1, 0))
     return np.random.default_rng(SPLIT_SEED).permutation(count)[:taken]
+
+
+def _by_name(episodes: list[Episode], share: float) -> np.ndarray:
+    """Like `carve`, but adding episodes never moves one that has trained to the held-out side."""
+    lots = np.array([int.from_bytes(hashlib.sha256(ascii(e.name).encode()).digest()[:4]) for e in episodes])
+    taken = min(max(int((lots < share * 2**32).sum()), 1), max(len(episodes) - 1, 0))
+    return lots.argsort(kind="stable")[:taken]
 
 
 def _find(folder: Path, depth: int) -> Iterator[tuple[Path, Callable[[Path, str | None], Source]]]:

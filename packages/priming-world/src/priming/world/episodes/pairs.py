@@ -27,9 +27,12 @@ def open_source(root: Path, camera: str | None) -> Source:
 
 
 def _folders(root: Path) -> dict[str, Path]:
-    """Without a `train` folder, the episodes that train are in the root itself."""
+    """With no `train` folder, the root's own episodes train, unless it is called `val`."""
     named = {f.name.lower(): f for f in root.iterdir() if f.name.lower() in ("train", *VALIDATION)}
-    return {"train": root} | {split: folder for split, folder in named.items() if folder.is_dir()}
+    own = root.resolve().name.lower()
+    return {own if own in VALIDATION else "train": root} | {
+        split: folder for split, folder in named.items() if folder.is_dir()
+    }
 
 
 def _files(folder: Path, suffix: str) -> dict[str, Path]:

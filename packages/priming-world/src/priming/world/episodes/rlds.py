@@ -11,6 +11,7 @@ import numpy as np
 from priming.core.errors import UserError
 from priming.world.episodes import tfrecord
 from priming.world.episodes.source import (
+    JOINED,
     RT1_FIELDS,
     Damaged,
     Episode,
@@ -50,6 +51,8 @@ def open_source(root: Path, camera: str | None) -> Source:
     origin = f"RLDS {info['name']}"
     if set(RT1) <= set(fields):
         fields, origin = RT1, RT1_FIELDS
+    elif len(fields) > 1:
+        origin += f"{JOINED}{', '.join(field.removeprefix('steps/action/') for field in fields)}"
     splits: dict[str, list[Episode]] = {}
     for split in info["splits"]:
         lengths, episodes = split["shardLengths"], splits.setdefault(split["name"], [])

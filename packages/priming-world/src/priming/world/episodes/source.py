@@ -13,6 +13,8 @@ from priming.core.data.images import FORMATS
 from priming.core.errors import UserError
 
 NPZ, IRASIM, RT1_FIELDS = "npz files", "IRASim annotations", "RT-1's RLDS fields"
+JOINED = ", joined from "
+"""In the origin of actions that are several fields, in the order of their names."""
 VALIDATION = ("val", "validation", "valid", "eval", "test")
 """The first of these splits that the data has is held out. None of them ever trains."""
 
