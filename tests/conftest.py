@@ -1,5 +1,6 @@
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -51,12 +52,17 @@ def finished_run(tmp_path_factory, private_cache):
 
 
 @pytest.fixture
-def command(monkeypatch, capsys):
-    """Runs `priming imagenet ...` in this process. Any exception that would be a traceback fails the test."""
+def command(priming):
+    return partial(priming, "imagenet")
+
+
+@pytest.fixture
+def priming(monkeypatch, capsys):
+    """Runs `priming ...` in this process. Any exception that would be a traceback fails the test."""
 
     def run(*arguments, status=0):
         capsys.readouterr()
-        monkeypatch.setattr(sys, "argv", ["priming", "imagenet", *map(str, arguments)])
+        monkeypatch.setattr(sys, "argv", ["priming", *map(str, arguments)])
         with pytest.raises(SystemExit) as exit_:
             main()
         output = capsys.readouterr()

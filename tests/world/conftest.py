@@ -1,9 +1,7 @@
-import sys
+from functools import partial
 
 import pytest
 from world.kit import train
-
-from priming.core.cli import main
 
 
 @pytest.fixture(scope="session")
@@ -25,16 +23,5 @@ def vae(tmp_path_factory):
 
 
 @pytest.fixture
-def world(monkeypatch, capsys):
-    """Runs `priming world ...` in this process. Any exception that would be a traceback fails the test."""
-
-    def run(*arguments, status=0):
-        capsys.readouterr()
-        monkeypatch.setattr(sys, "argv", ["priming", "world", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit_:
-            main()
-        output = capsys.readouterr()
-        assert exit_.value.code == status, output.err
-        return output
-
-    return run
+def world(priming):
+    return partial(priming, "world")

@@ -4,43 +4,24 @@ from typing import Self
 
 import torch
 import torch.nn.functional as F
-from pydantic import NonNegativeInt, PositiveInt, model_validator
+from pydantic import PositiveInt, model_validator
 from torch import Tensor, nn
 
 from priming.core.nn.attention import RMSNorm, grid_angles
 from priming.core.nn.blocks import Block
-from priming.core.nn.patches import unpatchify
-from priming.core.settings import Settings
+from priming.core.nn.patches import PatchArchitecture, unpatchify
 from priming.imagenet.rae import RaeSettings
 
 
-class Architecture(Settings):
+class Architecture(PatchArchitecture):
     """The generator's size. B is width 768, depth 16 and 12 heads; L is 1024, 32 and 16."""
 
-    resolution: PositiveInt
-    patch: PositiveInt
-    width: PositiveInt
-    depth: PositiveInt
-    heads: PositiveInt
-    bottleneck: PositiveInt = 128
     class_tokens: PositiveInt = 8
-    overlap: NonNegativeInt = 0
-    """Pixels by which each output patch reaches into its neighbours. The paper's models have none."""
     rae: RaeSettings | None = None
     """Predict this representation, and leave the pixels to its decoder."""
 
-    @property
-    def side(self) -> int:
-        return self.resolution // self.patch
-
     @model_validator(mode="after")
-    def _fits_together(self) -> Self:
-        if self.resolution % self.patch:
-            raise ValueError(f"resolution {self.resolution} must be a multiple of patch {self.patch}")
-        if self.width % (4 * self.heads):
-            raise ValueError(f"width {self.width} must be a multiple of 4 x heads = {4 * self.heads}")
-        if 2 * self.overlap > self.patch:
-            raise ValueError(f"overlap {self.overlap} must be at most half of patch {self.patch}")
+    def _suits_the_decoder(self) -> Self:
         if self.rae and (self.overlap or self.patch != 16 or (self.rae.pretrained and self.side != 16)):
             raise ValueError(
                 "rae needs patch 16 and no overlap and, with its trained weights, resolution 256"

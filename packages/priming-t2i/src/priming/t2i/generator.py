@@ -1,53 +1,28 @@
 """MM-JiT: a transformer in which text tokens and image patches attend to each other, with no time input."""
 
-from typing import Self
-
 import torch
 import torch.nn.functional as F
 from einops import rearrange
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt
 from torch import Tensor, nn
 
 from priming.core.nn.attention import RMSNorm, grid_angles
 from priming.core.nn.blocks import SwiGLU
-from priming.core.nn.patches import unpatchify
-from priming.core.settings import Settings
+from priming.core.nn.patches import PatchArchitecture, unpatchify
 from priming.t2i.text import TextSettings
 
 
-class Architecture(Settings):
+class Architecture(PatchArchitecture):
     """The generator's size. B is width 768, depth 17 and 12 heads; L is 1248, 23 and 24, with ratio 2.7."""
 
-    resolution: PositiveInt
-    patch: PositiveInt
-    width: PositiveInt
-    depth: PositiveInt
-    heads: PositiveInt
     text: TextSettings
     text_depth: NonNegativeInt = 2
     mlp_ratio: float = Field(default=2.6667, ge=0.25)
-    bottleneck: PositiveInt = 128
-    overlap: NonNegativeInt = 0
-    """Pixels by which each output patch reaches into its neighbours. The paper's models have none."""
-
-    @property
-    def side(self) -> int:
-        return self.resolution // self.patch
 
     @property
     def hidden(self) -> int:
         """The width inside an MLP, rounded up to a multiple of 8."""
         return -(-int(self.width * self.mlp_ratio) // 8) * 8
-
-    @model_validator(mode="after")
-    def _fits_together(self) -> Self:
-        if self.resolution % self.patch:
-            raise ValueError(f"resolution {self.resolution} must be a multiple of patch {self.patch}")
-        if self.width % (4 * self.heads):
-            raise ValueError(f"width {self.width} must be a multiple of 4 x heads = {4 * self.heads}")
-        if 2 * self.overlap > self.patch:
-            raise ValueError(f"overlap {self.overlap} must be at most half of patch {self.patch}")
-        return self
 
 
 class Stream(nn.Module):

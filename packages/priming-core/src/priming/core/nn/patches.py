@@ -1,9 +1,39 @@
-"""From tokens back to pixels."""
+"""The sizes of a transformer on patches, and the way from its tokens back to pixels."""
+
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from einops import rearrange
+from pydantic import NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor
+
+from priming.core.settings import Settings
+
+
+class PatchArchitecture(Settings):
+    resolution: PositiveInt
+    patch: PositiveInt
+    width: PositiveInt
+    depth: PositiveInt
+    heads: PositiveInt
+    bottleneck: PositiveInt = 128
+    overlap: NonNegativeInt = 0
+    """Pixels by which each output patch reaches into its neighbours. The paper's models have none."""
+
+    @property
+    def side(self) -> int:
+        return self.resolution // self.patch
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        if self.resolution % self.patch:
+            raise ValueError(f"resolution {self.resolution} must be a multiple of patch {self.patch}")
+        if self.width % (4 * self.heads):
+            raise ValueError(f"width {self.width} must be a multiple of 4 x heads = {4 * self.heads}")
+        if 2 * self.overlap > self.patch:
+            raise ValueError(f"overlap {self.overlap} must be at most half of patch {self.patch}")
+        return self
 
 
 def unpatchify(tokens: Tensor, side: int, patch: int, overlap: int = 0) -> Tensor:
