@@ -112,9 +112,8 @@ def prepare(
     kind: type[Task], recipes: Path, name: str | None, data: Path | None, assignments: list[str]
 ) -> None:
     task = read_task(kind, recipes, name, data, assignments)
-    for dataset in {
-        each.fingerprint: each for each in (task.dataset, task.open_dataset(held_out=True))
-    }.values():
+    distinct = {each.fingerprint: each for each in (task.dataset, task.open_dataset(held_out=True))}
+    for dataset in distinct.values():
         say(f"Ready: {len(dataset):,} samples of {dataset.name}")
 
 

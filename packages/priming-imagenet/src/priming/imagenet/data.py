@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +11,11 @@ from torch import Tensor
 from priming.core.console import say, warn
 from priming.core.data import fashion
 from priming.core.data.dataset import Batch, Dataset
+from priming.core.data.folders import BANNERS, has_images
 from priming.core.errors import UserError
-from priming.imagenet.folders import LAYOUTS, Listing, image_names, list_folder
+from priming.imagenet.folders import LAYOUTS, Listing, list_folder
 from priming.imagenet.shards import list_shards
 
-BANNERS = 8
 FASHION = fashion.FASHION
 
 
@@ -62,17 +61,13 @@ def list_images(path: Path, held_out: bool) -> Listing:
     try:
         shards = list_shards(path, held_out=False)
     except UserError:
-        if not _has_more_images(path, BANNERS):
+        if not has_images(path, more_than=BANNERS):
             raise
         shards = None
-    if shards and _has_more_images(path, len(shards.labels)):
+    if shards and has_images(path, more_than=len(shards.labels)):
         warn(f"{path} has more image files than rows in shards, so the shards are left out.")
         shards = None
     return (held_out and shards and list_shards(path, held_out)) or shards or list_folder(path, held_out)
-
-
-def _has_more_images(path: Path, count: int) -> bool:
-    return path.is_dir() and any(islice(image_names(path), count, None))
 
 
 def open_images(path: Path, size: int, held_out: bool, cache: Path | None) -> LabelledImages:

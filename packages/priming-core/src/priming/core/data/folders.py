@@ -4,6 +4,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 
 from priming.core.console import warn
@@ -12,6 +13,8 @@ from priming.core.errors import UserError
 from priming.core.sampling import RECORD
 from priming.core.train.run_folder import is_run_recipe
 
+BANNERS = 8
+"""A folder of shards may hold this many pictures that are not its data."""
 HELD_OUT = "val|valid|validation|test|testing|eval"
 SPLIT = r"(?i)(.*[-_ ])?({})([-_ ]?(set|data|images|\d+))?"
 """Such as `train`, `seg_test`, `training_set` or `val2017`."""
@@ -20,10 +23,10 @@ SPLIT = r"(?i)(.*[-_ ])?({})([-_ ]?(set|data|images|\d+))?"
 def choose_split(path: Path, held_out: bool) -> tuple[Path, bool]:
     """The folder to read, and whether it is held out. Splits taken for classes would leak test images."""
     folders = [Path(entry.path) for entry in entries(path) if entry.is_dir()]
-    training = [f for f in folders if re.fullmatch(SPLIT.format("train|training"), f.name) and _has_images(f)]
+    training = [f for f in folders if re.fullmatch(SPLIT.format("train|training"), f.name) and has_images(f)]
     if not training:
         return path, False
-    others = sorted((f for f in folders if f not in training and _has_images(f)), reverse=True)
+    others = sorted((f for f in folders if f not in training and has_images(f)), reverse=True)
     splits = [f for f in others if re.fullmatch(SPLIT.format(HELD_OUT), f.name)]
     nested = any("/" in name for name in image_names(training[0]))
     if not splits and not nested and len(others + training) > 1:  # Among classes, a train is a vehicle.
@@ -36,8 +39,8 @@ def choose_split(path: Path, held_out: bool) -> tuple[Path, bool]:
     return (splits[0], True) if held_out and splits else (training[0], False)
 
 
-def _has_images(folder: Path) -> bool:
-    return any(image_names(folder))
+def has_images(folder: Path, more_than: int = 0) -> bool:
+    return folder.is_dir() and any(islice(image_names(folder), more_than, None))
 
 
 def entries(folder: Path) -> list[os.DirEntry[str]]:

@@ -8,14 +8,13 @@ import os
 import tarfile
 import zlib
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
 
 from priming.core.console import progress, warn
-from priming.core.data.folders import choose_shards, entries, image_names
+from priming.core.data.folders import BANNERS, choose_shards, entries, has_images
 from priming.core.data.image_cache import file_key
 from priming.core.data.images import SUFFIXES, decode
 from priming.core.errors import UserError
@@ -27,8 +26,6 @@ SPAN = [("offset", "<u8"), ("size", "<u4")]
 RECORD = np.dtype([("image", SPAN), ("text", SPAN), ("key", "<u8"), ("crc", "<u4")])
 """`crc` is of the image's last bytes, which stand for its content without all of it being read."""
 DEPTH = 2
-BANNERS = 8
-"""A folder of shards may have this many loose pictures."""
 MAX_CAPTION = 2**20
 NAMED = 20
 
@@ -89,7 +86,7 @@ def open_shards(path: Path, held_out: bool, size: int, cache: Path) -> Shards | 
     name, files, held_out = choose_shards(path, _find(path, DEPTH), held_out)
     if not files:
         return None
-    if path.is_dir() and any(islice(image_names(path), BANNERS, None)):
+    if has_images(path, more_than=BANNERS):
         warn(f"{path} is read as a folder of images, so the .tar files in it are left out.")
         return None
     return Shards(name, files, held_out, size, cache)
