@@ -14,10 +14,12 @@ from world.kit import SHORT, make_task, train, write_pairs
 import priming.world
 from priming.core.data.dataset import Batch
 from priming.core.errors import UserError
+from priming.core.precision import full_precision
 from priming.core.randomness import Draws
 from priming.world.codec import VaeCodec, VaeEncoder
+from priming.world.upsampling import Doubling
 from priming.world.vae import META, SD3, WEIGHTS, VaeSettings
-from support import metrics_of, shared
+from support import metrics_of, relative_error, shared
 
 CPU = torch.device("cpu")
 
@@ -129,3 +131,14 @@ def test_a_gated_vae_stops_the_run_before_any_decoding(hub, tmp_path, world):
     ]
     assert "hf auth login" in world("train", *arguments, status=1).err
     assert not (tmp_path / "cache").exists()
+
+
+@pytest.mark.parametrize("side", [1, 2, 5])
+def test_the_folded_decoder_has_the_outputs_and_gradients_of_diffusers(vae, device, side):
+    plain, codec = AutoencoderKL.from_pretrained(vae).to(device), VaeCodec(16, VaeSettings(name=str(vae)))
+    latents = torch.randn(3, 2, side, side + 1, device=device, requires_grad=True)
+    with full_precision(device):
+        got, want = codec.decode(latents), plain.decode(latents / 1.5305).sample / 2 + 0.5
+        gradients = [torch.autograd.grad(x.square().sum(), latents)[0] for x in (got, want)]
+    assert sum(isinstance(layer, Doubling) for layer in codec.modules()) == 1
+    assert relative_error(got, want) < 1e-5 and relative_error(*gradients) < 1e-4

@@ -115,7 +115,8 @@ def test_the_plan_of_rt1_is_under_half_of_the_papers_cost(world, hub):
     assert first["networks"]["encoder"]["flops"] == pytest.approx(3_786_400 * 272.9e9, rel=0.005)
     assert first["flops_per_update"] == pytest.approx(64 * 3 * 22.38e9, rel=0.01)
     each = {name: network["flops_per_update"] for name, network in second["networks"].items()}
-    assert each["decoder"] == pytest.approx(975.8e12, rel=0.005)
+    upsampling = 18 * (512**2 * (64**2 + 128**2) + 256**2 * 256**2)  # Folding leaves 4/9 of this.
+    assert each["decoder"] == pytest.approx((1056 + 512) * (622.3e9 - upsampling * 5 / 9), rel=0.005)
     assert each["vit_base_patch16_dinov3.lvd1689m"] == pytest.approx((1056 + 512) * 35.4e9, rel=0.03)
 
 

@@ -57,7 +57,7 @@ def _fp32_as(on_cuda: str, on_cpu: str) -> Iterator[None]:
 def store_in_bf16(network: Frozen) -> Frozen:
     """Round the weights that autocast would round on every call, which halves their memory and traffic."""
     for module in network.modules():
-        if isinstance(module, nn.Conv2d | nn.Linear):
+        if isinstance(module, nn.Conv2d | nn.ConvTranspose2d | nn.Linear):
             module.to(torch.bfloat16)
     return network
 

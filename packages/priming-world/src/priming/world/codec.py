@@ -14,6 +14,7 @@ from priming.core.errors import UserError
 from priming.core.pictures import to_bytes
 from priming.core.precision import autocast
 from priming.core.randomness import Draws
+from priming.world.upsampling import fold_upsampling
 from priming.world.vae import META, VaeSettings
 
 _LOADING = threading.Lock()
@@ -93,8 +94,9 @@ class VaeCodec(FrameCodec):
     def half_on(self, name: str, device: torch.device) -> nn.Module:
         """The `encoder` or the `decoder`, loaded when it is first needed."""
         if not hasattr(self, name):
-            kind = VaeEncoder if name == "encoder" else VaeDecoder
-            self.add_module(name, kind(self.settings.build(device)).to(memory_format=torch.channels_last))
+            half = (VaeEncoder if name == "encoder" else VaeDecoder)(self.settings.build(device))
+            fold_upsampling(half)
+            self.add_module(name, half.to(memory_format=torch.channels_last))
         return getattr(self, name)
 
     def prepare(self, device: torch.device) -> None:
