@@ -21,13 +21,15 @@ each_setup = pytest.mark.parametrize("setup", SETUPS.values(), ids=SETUPS)
 
 
 @each_setup
-def test_a_loop_of_your_own_learns(device, setup):
+@pytest.mark.parametrize("references", [True, False])
+def test_a_loop_of_your_own_learns(device, setup, references):
     shift, spread = (torch.full((3, 1, 1), 0.02, device=device, requires_grad=True) for _ in range(2))
     optimiser = torch.optim.Adam([shift, spread], 0.02)
     matching = DistributionMatching(lambda images: 100 * images.flatten(1), *setup).to(device)
     for _ in range(100):
         active, reference = (shift + spread * torch.randn(128, 3, 1, 1, device=device)).chunk(2)
-        matching(active, reference, 0.5 + 0.2 * torch.randn(64, 3, 1, 1, device=device)).backward()
+        real = 0.5 + 0.2 * torch.randn(64, 3, 1, 1, device=device)
+        matching(active, reference if references else None, real).backward()
         optimiser.step()
         optimiser.zero_grad()
     assert (shift - 0.5).abs().max() < 0.1 and (spread - 0.2).abs().max() < 0.1
@@ -119,8 +121,8 @@ def test_refusals():
     images = torch.rand(4, 3, 8, 8)
     with pytest.raises(UserError, match="float images"):
         DistributionMatching("pixels")(images, images, images.byte())
-    with pytest.raises(UserError, match="needs reference"):
-        DistributionMatching("pixels")(images, None, images)
+    with pytest.raises(UserError, match="at least 2 active"):
+        DistributionMatching("pixels")(images[:1], None, images)
     with pytest.raises(UserError, match="no model called 'resnet81'"):
         DistributionMatching("resnet81")
     with pytest.raises(UserError, match="layers"):

@@ -134,6 +134,7 @@ def test_the_plan_of_l():
         ("b-160", []),
         ("b-160", ["posttrain.micro_batch=3", "posttrain.steps=30"]),
         ("b-160-rae", ["posttrain.scale=pair-rms"]),
+        ("b-160", ["posttrain={reference=0, hold=2, scale='pair-rms'}"]),
         ("b-80-fd", ["posttrain.micro_batch=4"]),
     ],
 )
@@ -143,13 +144,17 @@ def test_the_plan_agrees_with_a_counted_run(tmp_path, name, settings):
     for kind in (Pretrain, Posttrain):
         stage = kind(task, model)
         stage.choose_micro_batch()
+        hold = getattr(stage.settings, "hold", 1)
         with flop_counter() as once:
             stage.set_up(None)
         with flop_counter() as update:
-            stage.accumulate(stage.fetch(0), 0)
-            Optimiser(model.generator, stage.settings.optimiser, False).step(1e-3)
-        assert planned[kind.name]["flops_per_update"] == pytest.approx(update.get_total_flops(), rel=0.02)
-        total = once.get_total_flops() + stage.settings.steps * update.get_total_flops()
+            for step in range(hold, 2 * hold):
+                stage.accumulate(stage.fetch(step), step)
+                Optimiser(model.generator, stage.settings.optimiser, False).step(1e-3)
+        assert planned[kind.name]["flops_per_update"] == pytest.approx(
+            update.get_total_flops() / hold, rel=0.02
+        )
+        total = once.get_total_flops() + stage.settings.steps * update.get_total_flops() / hold
         assert planned[kind.name]["flops"] == pytest.approx(total, rel=0.02)
 
 

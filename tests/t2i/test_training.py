@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from t2i.helpers import SHORT, assert_same_run, pairs, task_for, train, write_shard
+from transformers import ByT5Tokenizer, T5Config, T5EncoderModel
 
 import priming.t2i
 from priming.core.errors import UserError
@@ -143,7 +144,10 @@ def test_planning_b16_downloads_nothing(hub, monkeypatch):
 
 
 def test_training_on_a_device(tmp_path, device):
-    settings = [f"device={device.type}", "precision=auto", "model.text.name=google/flan-t5-small"]
+    settings = [f"device={device.type}", "precision=auto", "posttrain.reference=0"]
+    ByT5Tokenizer().save_pretrained("t5")
+    T5EncoderModel(T5Config(vocab_size=384, d_model=16, d_ff=16, num_layers=1)).save_pretrained("t5")
+    settings += ["model.text={name='t5', width=16}"]
     settings += [
         "posttrain.multistep={levels=[1, 0.5], shares=[1, 0.5]}",
         "evaluate.every=2",

@@ -118,3 +118,32 @@ def test_repeating_every_column_leaves_transport_as_it_is():
     torch.testing.assert_close(
         *(torch.autograd.grad(value, squared)[0] for value in values), atol=1e-5, rtol=0
     )
+
+
+@pytest.mark.parametrize("epsilon", [0, 0.05, 0.5])
+@pytest.mark.parametrize("n", [2, 3, 9])
+def test_samples_as_their_own_references_are_transported_to_one_another(device, n, epsilon):
+    active, real = torch.randn(2, n, 40, dtype=torch.float64) / 9
+    cost, even = ot.dist(active, active) / 2, torch.full((n,), 1 / n, dtype=torch.float64)
+    barred = cost + 1000 * torch.eye(n)
+    plan = (
+        ot.sinkhorn(even, even, barred, epsilon, numItermax=10**5) if epsilon else ot.emd(even, even, barred)
+    )
+    stats = OptimalTransport(epsilon=epsilon)(active.to(device), None, real.to(device)).stats
+    assert stats["repulsion"].item() == pytest.approx((plan * cost).sum().item(), rel=1e-4)
+    assert not stats["unconverged"]
+
+
+@given(st.integers(2, 24), st.sampled_from([1, 2, 50]), st.sampled_from([0, 1e-3, 1, 30]))
+def test_transport_to_one_another_converges(n, dim, spread):
+    active, real = spread * torch.randn(2, 8, n, dim) / dim**0.5
+    loss, stats = OptimalTransport()(active.requires_grad_(), None, real)
+    assert not stats["unconverged"] and torch.autograd.grad(loss, active)[0].isfinite().all()
+
+
+def test_mmd_without_references_is_the_unbiased_estimate():
+    active, real = torch.randn(2, 7, 3, dtype=torch.float64)
+    x = active.clone().requires_grad_()
+    expected = torch.cdist(x, real).mean() - torch.pdist(x).mean() / 2
+    gradient = loss_and_gradient(Energy(), active, None, real)[1]
+    torch.testing.assert_close(gradient, torch.autograd.grad(expected, x)[0])

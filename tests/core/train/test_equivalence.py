@@ -9,10 +9,12 @@ import time
 import pytest
 import torch
 
+import priming.imagenet
+from priming.core.losses import OptimalTransport
 from priming.core.train import posttrain
 from priming.core.train.posttrain import Posttrain
 from priming.core.train.real_features import RealFeatures
-from support import PRIMING, assert_same_weights, metrics_of, run_process, run_tiny, tiny_command
+from support import PRIMING, assert_same_weights, metrics_of, run_process, run_tiny, tiny_command, tiny_task
 
 ROUNDING = 2e-4
 """Sums in another order round differently, and Adam and Muon magnify that. An update moves 1e-3 to 1e-2."""
@@ -27,6 +29,7 @@ VARIANTS = {
         ),
         *("pretrain.corruption.kind=logit-normal", "pretrain.pair_noise=true", "data.flip=true"),
     ],
+    "lean": ["posttrain={reference=0, hold=3, scale='pair-rms'}"],
     "frechet": [
         *("posttrain.objective={kind='frechet', warmup=128, decay=0.9}", *POOLED),
         *("pretrain.corruption.kind=masking", "pretrain.adaptive=true"),
@@ -146,3 +149,37 @@ def test_running_out_of_memory_halves_the_micro_batch(tmp_path, monkeypatch, var
 
     monkeypatch.setattr(Posttrain, "_descend", greedy)
     assert_same_run(run_tiny(tmp_path / "run", *settings), whole, ROUNDING)
+
+
+@pytest.mark.parametrize("scale", ["calibrated", "pair-rms"])
+def test_held_groups_are_encoded_once_unless_they_do_not_fit(tmp_path, monkeypatch, capsys, scale):
+    settings = ["pretrain.steps=2", f"posttrain={{steps=6, hold=3, scale='{scale}'}}"]
+    sizes, encode = [], Posttrain._encode_real
+    monkeypatch.setattr(Posttrain, "_encode_real", lambda self, x: sizes.append(len(x)) or encode(self, x))
+    held, first = run_tiny(tmp_path / "held", *settings), sum(sizes)
+    monkeypatch.setattr(posttrain, "HOLD_SHARE", 0)
+    assert_same_run(run_tiny(tmp_path / "again", *settings), held, 0)
+    stage = tiny_task().recipe.posttrain
+    assert sum(sizes) - 2 * first == 4 * stage.groups * stage.real
+    assert capsys.readouterr().err.count("do not fit in memory") == 1
+
+
+def test_without_references_the_scales_are_the_last_updates(finished_run):
+    task = tiny_task("posttrain={reference=0, scale='pair-rms', encoders=[{name='pixels'}], micro_batch=8}")
+    stage = Posttrain(task, model := priming.imagenet.load(finished_run))
+    stage.start(None)
+    squared_scales = []
+    for step in range(3):
+        groups, count = stage.fetch(step), stage.active
+        noise = model.noise(stage.draws(step), "active", count)
+        active = model.generator(noise.flatten(0, 1), groups.condition.repeat_interleave(count)).detach()
+        active, real = active.view(len(noise), count, -1), groups.data.flatten(2) / 127.5 - 1
+        among, to_real = (torch.cdist(active / 2, x / 2) ** 2 for x in (active, real))
+        squared_scales.append((to_real.mean() + among.mean() * count / (count - 1)) / 2)
+        want = OptimalTransport()(
+            *(
+                x if x is None else x / 2 / squared_scales[max(0, step - 1)].sqrt()
+                for x in (active, None, real)
+            )
+        )
+        assert stage.accumulate(groups, step)["loss"].item() == pytest.approx(want.loss.item(), rel=1e-3)

@@ -1,7 +1,9 @@
 """The `priming` command: one group of verbs for each installed task. Nothing here imports torch."""
 
+import os
 import sys
 from importlib.metadata import entry_points
+from pathlib import Path
 
 import typer
 
@@ -20,7 +22,14 @@ def build_app() -> typer.Typer:
     return app
 
 
+def use_huge_pages() -> None:
+    """Large CPU tensors otherwise spend their time in page faults. PyTorch reads this at its first tensor."""
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
 def main() -> None:
+    use_huge_pages()
     try:
         build_app()(prog_name="priming")
     except (UserError, OSError) as error:

@@ -57,8 +57,9 @@ class DistributionMatching(nn.Module):
     def forward(self, active: Tensor, reference: Tensor | None, real: Tensor) -> Tensor:
         """The loss for images in about [0, 1]: `[groups, samples, 3, h, w]`, or `[samples, 3, h, w]`.
 
-        `active` carries gradients. `reference` comes from the same generator and *independent* noise; the
-        Fréchet loss takes `None`. The three sets may differ in their number of samples.
+        `active` carries gradients. `reference` comes from the same generator and *independent* noise. With
+        `None`, which costs less, the active samples are one another's references; the Fréchet loss has none.
+        The three sets may differ in their number of samples.
         """
         with torch.no_grad():
             targets = self._encode_groups(real, "real")
@@ -66,13 +67,11 @@ class DistributionMatching(nn.Module):
         if isinstance(self.objective, Frechet):
             loss, self.stats = self.compare_moments(features, targets)
             return loss
-        if reference is None:
-            raise UserError("This objective needs reference samples, generated from independent noise.")
         with torch.no_grad():
-            others = self._encode_groups(reference, "reference")
+            others = None if reference is None else self._encode_groups(reference, "reference")
         if self.scale == "calibrated":
             self.calibration.observe({name: x.flatten(0, 1) for name, x in targets.items()})
-        loss, self.stats = self.compare(features, others, targets, self.scales(others, targets))
+        loss, self.stats = self.compare(features, others, targets, self.scales(others or features, targets))
         return loss
 
     def encode(self, images: Tensor, latents: Tensor | None = None) -> Features:
@@ -95,7 +94,11 @@ class DistributionMatching(nn.Module):
         return {**known, **pair_rms(unknown, real)} if unknown else known
 
     def compare(
-        self, active: Features, reference: Features, real: Features, scales: Mapping[str, float | Tensor]
+        self,
+        active: Features,
+        reference: Features | None,
+        real: Features,
+        scales: Mapping[str, float | Tensor],
     ) -> Matched:
         """The loss for features `[groups, samples, positions, dim]`, all solved as one batch of problems."""
         assert isinstance(self.objective, PairObjective)
@@ -104,8 +107,9 @@ class DistributionMatching(nn.Module):
         weights = []
         for name, weight in self._weights(active).items():
             for distances, other in ((to_real, real), (to_reference, reference)):
-                squared = self.objective.distances(active[name].transpose(1, 2), other[name].transpose(1, 2))
-                distances.append(squared.flatten(0, 1) / scales[name] ** 2)
+                targets = other[name].transpose(1, 2) if other else None
+                squared = self.objective.distances(active[name].transpose(1, 2), targets, scales[name])
+                distances.append(squared.flatten(0, 1))
             weights.append(squared.new_full((len(to_real[-1]),), weight / len(to_real[-1])))
         return self.objective.combine(torch.cat(to_real), torch.cat(to_reference), torch.cat(weights))
 

@@ -124,8 +124,11 @@ class PosttrainFinetune(Finetune):
 class PosttrainSettings(StageSettings):
     groups: PositiveInt
     active: PositiveInt
-    reference: PositiveInt
+    reference: NonNegativeInt
+    """With 0, the active samples are one another's references."""
     real: PositiveInt
+    hold: PositiveInt = 1
+    """Updates in a row that take the same groups and real samples, which are then encoded only once."""
     encoders: tuple[EncoderSettings, ...] = Field(min_length=1)
     objective: AnyObjective = OptimalTransport()
     scale: Scale = "calibrated"
@@ -146,12 +149,26 @@ class PosttrainSettings(StageSettings):
             raise ValueError("multistep cannot be used with the Fréchet loss")
         return self
 
+    @model_validator(mode="after")
+    def _every_sample_has_a_reference(self) -> Self:
+        pooled = not self.multistep or self.multistep.pooled
+        for counts in (self.counts(self.active, step) for step in (0, max(0, self.steps - 1))):
+            if (
+                not self.reference
+                and (sum if pooled else min)(counts) < 2
+                and self.objective.kind != "frechet"
+            ):
+                raise ValueError(
+                    "with reference = 0, each set that is matched needs at least 2 active samples"
+                )
+        return self
+
     def counts(self, samples: int, step: int) -> list[int]:
         """A group's samples at each level in an update, for `samples` = `active` or `reference`."""
         shares = self.multistep.shares if self.multistep else (1,)
         if self.finetune and self.finetune.shares and step >= self.finetune.start:
             shares = self.finetune.shares
-        return [max(1, round(share * samples)) for share in shares]
+        return [max(1, round(share * samples)) if samples else 0 for share in shares]
 
     def most(self, samples: int) -> int:
         """The largest sum of `counts` in any update."""

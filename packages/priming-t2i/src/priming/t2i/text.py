@@ -143,7 +143,7 @@ class TextEncoder(nn.Module):
         self.settings, self.tokenise = settings, Tokeniser(settings)
         self.network: Any = None
         if torch.get_default_device().type == "meta" and settings.name != BYTES:
-            self.network = _outline(settings.source)
+            self.network = outline(settings.source)
 
     @torch.no_grad()
     def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
@@ -165,8 +165,8 @@ class TextEncoder(nn.Module):
         return text.float()
 
 
-def _outline(name: str) -> nn.Module:
-    """The network with no weights, and with no download."""
+def outline(name: str) -> nn.Module:
+    """The network with no trained weights, and with no download."""
     from transformers import AutoConfig, AutoModelForTextEncoding, T5Config
 
     with loading(ROLE, name):

@@ -3,7 +3,7 @@
 import copy
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -48,23 +48,38 @@ class Calibration:
         return {"medians": copy.deepcopy(self.medians), "seen": self.seen}
 
 
-@torch.no_grad()
 def pair_rms(
-    reference: Features, real: Features, total: Callable[[Tensor], Tensor] = lambda x: x
+    generated: Features, real: Features, total: Callable[[Tensor], Tensor] = lambda x: x
 ) -> dict[str, Tensor]:
     """`sqrt(mean |g - r|^2 / 2 + mean |g - g'|^2 / 2)` over all groups; `total` adds other processes'.
 
-    Features are `[groups, samples, positions, dim]`. References stand in for the active samples g, whose
-    distribution they share, so the scale is known before any graph is built.
+    Features are `[groups, samples, positions, dim]`. References may stand in for the active samples g, whose
+    distribution they share, so that the scale is known before any graph is built.
     """
+    return root_means(generated, total(pair_sums(generated, real)))
+
+
+@torch.no_grad()
+def pair_sums(generated: Features, real: Features) -> Tensor:
+    """`[branches, 2]`: the groups' squared scales added up, and their number. Those of other groups add."""
     sums = []
-    for name, generated in reference.items():
-        spread, mean = torch.var_mean(generated.float(), 1, correction=0)
-        real_spread, real_mean = torch.var_mean(real[name].float(), 1, correction=0)
-        to_real = spread + real_spread + (mean - real_mean).square()
-        count = generated.shape[1]
+    for name, x in generated.items():
+        (spread, mean), (real_spread, real_mean) = _spread(x), _spread(real[name])
+        to_real = spread + real_spread + (mean - real_mean).square().sum(-1)
+        count = x.shape[1]
         to_reference = 2 * spread * count / (count - 1) if count > 1 else to_real
-        per_group = (to_real + to_reference).sum(-1).mean(-1) / 2
+        per_group = (to_real + to_reference).mean(-1) / 2
         sums.append(torch.stack([per_group.sum(), per_group.new_full((), len(per_group))]))
-    squares, groups = total(torch.stack(sums)).unbind(1)
-    return dict(zip(reference, (squares / groups).sqrt().clamp(min=FLOOR), strict=True))
+    return torch.stack(sums)
+
+
+def root_means(branches: Iterable[str], sums: Tensor) -> dict[str, Tensor]:
+    """The scales that `pair_sums` come to."""
+    squares, groups = sums.unbind(1)
+    return dict(zip(branches, (squares / groups).sqrt().clamp(min=FLOOR), strict=True))
+
+
+def _spread(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The samples' mean squared distance from their mean, and that mean. `var_mean` is slow on this axis."""
+    mean = x.mean(1, dtype=torch.float32)
+    return (x - mean[:, None]).square_().sum(-1).mean(1), mean

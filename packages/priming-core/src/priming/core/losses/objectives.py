@@ -1,7 +1,8 @@
 """Objectives of the form `D(active, real) - D(active, sg[reference])`.
 
 The second term pushes samples apart. The gradient is that of the divergence `D(q,p) - D(q,q)/2 - D(p,p)/2`,
-but the value is a surrogate and may be negative.
+but the value is a surrogate and may be negative. With no reference set, each active sample has the other
+active samples as its references.
 """
 
 from abc import abstractmethod
@@ -11,6 +12,7 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, field_serializer, field_validator
 from torch import Tensor
 
+from priming.core.errors import UserError
 from priming.core.losses.distances import squared_distances
 from priming.core.losses.exact import exact_plan
 from priming.core.losses.solver import Transport, sinkhorn
@@ -35,12 +37,26 @@ class PairObjective(Settings):
     def discrepancy(self, squared: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """`D` as `[...]` from squared distances `[..., n, m]`, and any diagnostics, also `[...]`."""
 
-    def __call__(self, active: Tensor, reference: Tensor, real: Tensor) -> Matched:
+    def __call__(self, active: Tensor, reference: Tensor | None, real: Tensor) -> Matched:
         """Match scaled features `[..., samples, dim]`, and take the mean over the leading axes."""
         return self.combine(self.distances(active, real), self.distances(active, reference))
 
-    def distances(self, active: Tensor, other: Tensor) -> Tensor:
-        return squared_distances(active, other, self.gram_dtype)
+    def distances(self, active: Tensor, other: Tensor | None, scale: float | Tensor = 1) -> Tensor:
+        """Squared and scaled, to the samples of `other` or else to the other samples of `active`."""
+        if other is not None:
+            return squared_distances(active, other, self.gram_dtype) / scale**2
+        if active.shape[-2] < 2:
+            raise UserError("Without reference samples, a group needs at least 2 active samples.")
+        return self.without_self(self.distances(active, active, scale))
+
+    def without_self(self, squared: Tensor) -> Tensor:
+        """Keep a set's samples `[..., n, n]` from meeting themselves. Here, each row loses that entry."""
+        n = squared.shape[-1]
+        return (
+            squared.flatten(-2)[..., 1:]
+            .unflatten(-1, (n - 1, n + 1))[..., :n]
+            .reshape(*squared.shape[:-1], -1)
+        )
 
     def discrepancies(self, to_real: Tensor, to_reference: Tensor) -> list[tuple[Tensor, dict[str, Tensor]]]:
         return [self.discrepancy(to_real), self.discrepancy(to_reference)]
@@ -79,6 +95,13 @@ class OptimalTransport(PairObjective):
     @field_serializer("epsilon")
     def _to_pairs(self, value: dict[float, float]) -> list[list[float]]:
         return [list(pair) for pair in value.items()]  # A TOML key cannot be a number.
+
+    def without_self(self, squared: Tensor) -> Tensor:
+        """A plan needs its columns in place, so staying put is priced at 40 epsilons over any detour."""
+        price = 2 * squared.detach().amax((-2, -1), keepdim=True) + 80 * max(self.epsilon)
+        return torch.where(
+            torch.eye(squared.shape[-1], dtype=torch.bool, device=price.device), price, squared
+        )
 
     def discrepancies(self, to_real: Tensor, to_reference: Tensor) -> list[tuple[Tensor, dict[str, Tensor]]]:
         """A GPU solves one large batch as fast as a small one. Repeating every column leaves D as it is."""

@@ -16,12 +16,8 @@ COMPILE_FROM = 2000
 
 
 def compiles(asked: bool | None, device: torch.device, steps: int) -> bool:
-    """As asked or, by default, for long stages on a GPU if this machine has the compilers for it."""
-    if (
-        asked is False
-        or device.type == "meta"
-        or (asked is None and (device.type != "cuda" or steps < COMPILE_FROM))
-    ):
+    """As asked or, by default, for long stages if this machine has the compilers for it."""
+    if asked is False or device.type == "meta" or (asked is None and steps < COMPILE_FROM):
         return False
     try:
         torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))

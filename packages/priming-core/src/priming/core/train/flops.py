@@ -1,8 +1,8 @@
 """Counting what real code costs, by running it on the meta device."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
+Meter = Callable[[], AbstractContextManager[Callable[[], int]]]
 REST = "losses"
 aten = torch.ops.aten
 
@@ -21,7 +22,8 @@ class AsOnGpu(TorchFunctionMode):
     """Gives meta tensors the autocast and the fused attention of a GPU, so that they take as much memory."""
 
     TYPES: Mapping[Callable[..., Any], torch.dtype] = {
-        **dict.fromkeys([F.conv2d, F.linear, F.scaled_dot_product_attention], torch.bfloat16),
+        **dict.fromkeys([F.conv2d, F.conv_transpose2d, F.linear], torch.bfloat16),
+        F.scaled_dot_product_attention: torch.bfloat16,
         **dict.fromkeys([F.layer_norm, F.group_norm], torch.float32),
     }
 
@@ -52,22 +54,32 @@ def flop_counter() -> FlopCounterMode:
     return FlopCounterMode(display=False, custom_mapping=rules)
 
 
-class Ledger:
-    """FLOPs by network, forward and backward. What no network does is put down to `REST`."""
+@contextmanager
+def flop_meter() -> Iterator[Callable[[], int]]:
+    with flop_counter() as counter:
+        yield counter.get_total_flops
 
-    def __init__(self, networks: Mapping[str, nn.Module]) -> None:
-        self.networks = networks
-        self.flops: Counter[str] = Counter()
+
+class Ledger:
+    """Costs by network, forward and backward. What no network does is put down to `REST`.
+
+    `meter` yields a function that reads the running total: of FLOPs, unless it measures something else.
+    """
+
+    def __init__(self, networks: Mapping[str, nn.Module], meter: Meter = flop_meter) -> None:
+        self.networks, self.meter = networks, meter
+        self.costs: Counter[str] = Counter()
 
     def charge(self, times: float, work: Callable[[], object], rest: str = REST) -> None:
         """Run `work` once, and count it `times` times."""
-        counter, owner, counted = flop_counter(), rest, 0
+        owner = rest
         claimed: set[Any] = set()
 
         def switch(name: str, *_: Any) -> None:
             nonlocal owner, counted
-            self.flops[owner] += round(times * (counter.get_total_flops() - counted))
-            owner, counted = name, counter.get_total_flops()
+            now = read()
+            self.costs[owner] += round(times * (now - counted))
+            owner, counted = name, now
 
         def hand_over(old: str, new: str, _: nn.Module, *tensors: Any) -> None:
             """The backward pass of all that has led up to `tensors` is the old owner's."""
@@ -80,7 +92,8 @@ class Ledger:
                     nodes += [source for source, _ in node.next_functions]
             switch(new)
 
-        with counter, ExitStack() as hooks:
+        with self.meter() as read, ExitStack() as hooks:
+            counted = read()
             for name, network in self.networks.items():
                 hooks.enter_context(network.register_forward_pre_hook(partial(hand_over, rest, name)))
                 hooks.enter_context(network.register_forward_hook(partial(hand_over, name, rest)))

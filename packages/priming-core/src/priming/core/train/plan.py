@@ -64,25 +64,26 @@ def _plan_stage(stage: Stage, memory: int, preparation: dict[str, int]) -> dict[
     replays = isinstance(stage, Posttrain) and stage.replays
     stage.micro_batch = stage.together - 1 if isinstance(stage, Posttrain) and replays else sys.maxsize
     once, each = Ledger(networks), Ledger(networks)
-    once.flops.update(preparation)
+    once.costs.update(preparation)
     stage.rehearse(once.charge)
     steps = stage.settings.steps
     for phase in stage.settings.phases():  # An update's cost is the mean over them.
         share = len(phase) / steps
-        each.charge(share * stage.batch / len(stage.rows), partial(_update, stage, phase.start))
+        for step, part in stage.typical(phase).items():
+            each.charge(share * part * stage.batch / len(stage.rows), partial(_update, stage, step))
         optimiser = Optimiser(generator, stage.settings.optimiser_at(phase.start)[0], stage.bf16)
         each.charge(share, partial(optimiser.step, 1), "optimiser")
-    total = once.flops + Counter({name: steps * flops for name, flops in each.flops.items()})
+    total = once.costs + Counter({name: steps * flops for name, flops in each.costs.items()})
     return {
         "steps": steps,
         "flops": total.total(),
-        "flops_per_update": each.flops.total(),
-        "flops_once": once.flops.total(),
+        "flops_per_update": each.costs.total(),
+        "flops_once": once.costs.total(),
         "networks": {
             name: {
                 "parameters": sum(p.numel() for p in networks[name].parameters()) if name in networks else 0,
                 "flops": flops,
-                "flops_per_update": each.flops[name],
+                "flops_per_update": each.costs[name],
             }
             for name, flops in total.most_common()
         },

@@ -1,35 +1,34 @@
 """Stage 2: generate from pure noise, and match the samples to real ones in frozen feature spaces."""
 
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from collections.abc import Mapping
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from priming.core import distributed
-from priming.core.console import progress
-from priming.core.data.dataset import Batch, Condition, map_condition, take
+from priming.core.console import progress, warn
+from priming.core.data.dataset import Batch, Condition, take
 from priming.core.evaluation.references import published
 from priming.core.features.encoders import Features
-from priming.core.features.scales import CALIBRATION_CHUNK, CALIBRATION_SAMPLES
-from priming.core.losses import Frechet, Matched
+from priming.core.features.scales import CALIBRATION_CHUNK, CALIBRATION_SAMPLES, pair_sums, root_means
+from priming.core.losses import Matched
 from priming.core.losses.frechet import FrechetSettings
-from priming.core.matching import DistributionMatching
 from priming.core.randomness import Draws
-from priming.core.recipe import PosttrainSettings
 from priming.core.task import Model, Task
-from priming.core.train.compiling import compile_blocks, compiled
 from priming.core.train.memory import even_parts
+from priming.core.train.passes import Passes, grouped
 from priming.core.train.real_features import RealFeatures
-from priming.core.train.stage import Charge, Stage, add_stats, named
+from priming.core.train.stage import Charge, add_stats
 
-Match = Callable[[Features], Matched]
 Scales = list[Mapping[str, float | Tensor]]
 CACHE_SHARE = 0.15
 """Of the free memory, that the features of the whole data set may take."""
+HOLD_SHARE = 0.5
+"""Likewise, for those of the groups that are held for several updates."""
 
 
 class Groups(NamedTuple):
@@ -45,40 +44,36 @@ class Groups(NamedTuple):
         return Groups(self.indices[rows], take(self.condition, rows), data)
 
 
-class Posttrain(Stage):
-    """Matching always sees whole groups. Only the passes through the networks are cut to fit the memory."""
-
-    name = "posttrain"
-    settings: PosttrainSettings
+class Posttrain(Passes):
+    """Which samples an update matches, and on what scale."""
 
     def __init__(self, task: Task, model: Model) -> None:
-        super().__init__(task, model, task.recipe.posttrain.groups)
-        self.active = self.settings.most(self.settings.active)
-        objective = self.settings.objective
-        built = Frechet(objective.decay) if isinstance(objective, FrechetSettings) else objective
-        self.pooled = isinstance(built, Frechet)
-        encoders = task.encoders(self.device, self.bf16)
-        self.matching = DistributionMatching(encoders, built, self.settings.scale)
+        super().__init__(task, model)
         self.real = RealFeatures(self.dataset, self._encode_real)
-
-    def networks(self) -> dict[str, nn.Module]:
-        return super().networks() | named(self.settings.encoders, self.matching.encoders)
+        # Without references, this update's pair-RMS scales would need a replay. The last one's do as well.
+        self.lags = self.settings.scale == "pair-rms" and not (self.settings.reference or self.pooled)
+        self.last_sums: Tensor | None = None
+        """The `pair_sums` of each set that was matched, over all processes: `[sets, branches, 2]`."""
 
     def held_bytes(self) -> int:
         # Pair-RMS holds the references and reals of all groups; the Fréchet loss, all their active samples.
         s = self.settings
-        groups = len(self.rows) if self.pooled or s.scale == "pair-rms" else 1
+        groups = len(self.rows) if self.pooled or (s.scale == "pair-rms" and not self.lags) else 1
         samples = 2 * self.active + (0 if self.pooled else s.most(s.reference) + s.real)
-        cached = len(self.dataset) * self._caches()
-        return super().held_bytes() + (groups * samples + cached) * self.real.sample_bytes
+        kept = len(self.dataset) if self.caches else (len(self.rows) - groups) * s.real * self.holds
+        return super().held_bytes() + (groups * samples + kept) * self.real.sample_bytes
 
     def set_up(self, state: dict[str, Any] | None) -> None:
-        if self._caches():
+        if self.caches:
             self.real.fill()
+        elif self.settings.hold > 1 and self._reusable and not self.holds:
+            warn("The held groups' real features do not fit in memory, so each update encodes them again.")
         if state is not None:
             self.restore(state)
         elif self.pooled:
             self._warm_up()
+        elif self.lags:
+            self._measure_scales()
         elif self.settings.scale == "calibrated":
             self._calibrate()
 
@@ -87,7 +82,7 @@ class Posttrain(Stage):
         if self.pooled:
             charge(self._warm_up_updates(), partial(self._measure_moments, 0, self._publish_moments()))
             return
-        if self._caches():
+        if self.caches:
             charge(len(self.dataset), one)
             self.real.cache = self.real.room()
         if self.settings.scale == "calibrated":
@@ -96,49 +91,36 @@ class Posttrain(Stage):
             charge(count, one)
             charge(count / size, partial(self.matching.calibration.observe, chunk))
         self.rows = range(1)
+        if self.lags:
+            charge(self.batch, self._measure_scales)
+            self.real.kept.clear()
 
-    @property
-    def replays(self) -> bool:
-        return self.together > self.micro_batch
-
-    @property
-    def together(self) -> int:
-        """The active samples that are matched together, and need one graph or else a replay."""
-        # The largest share decides for the Fréchet loss, whose collective must come at one point for all.
-        groups = -(-self.batch // distributed.world_size()) if self.pooled else 1
-        return groups * self.active
-
-    def compile(self) -> None:
-        super().compile()
-        encoders: Any = self.matching.encoders
-        for encoder in encoders:
-            compile_blocks(encoder)
-            encoder.read = compiled(encoder.read)
+    def typical(self, phase: range) -> dict[int, float]:
+        if not self.holds:
+            return super().typical(phase)
+        hold = self.settings.hold
+        first, share = -(-phase.start // hold) * hold, -(-len(phase) // hold) / len(phase)
+        return {first: share, first + 1: 1 - share}
 
     def state(self) -> dict[str, Any]:
-        return self.matching.get_extra_state()
+        return self.matching.get_extra_state() | {"last_sums": self.last_sums}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.matching.set_extra_state(state)
+        self.last_sums = state["last_sums"].to(self.device) if self.lags else None
 
     def fetch(self, step: int) -> Groups:
-        indices = self.dataset.draw_groups(self.draws(step).key, self.batch, self.settings.real)[self.rows]
-        spared = (self.pooled and not self.model.codec.stochastic) or self.real.cache is not None
-        if spared and not self.settings.multistep:
+        s = self.settings
+        indices = self.dataset.draw_groups(self.draws(step // s.hold).key, self.batch, s.real)[self.rows]
+        known = self.real.cache is not None or (self.holds and step % s.hold)
+        if (known or (self.pooled and not self.model.codec.stochastic)) and not s.multistep:
             return Groups(indices, self.dataset.conditions(indices[:, 0]), None)
         data, condition = self.pinned(self.dataset.load(indices.ravel()))
-        first = slice(None, None, self.settings.real)
-        return Groups(indices, take(condition, first), data.unflatten(0, indices.shape))
+        return Groups(indices, take(condition, slice(None, None, s.real)), data.unflatten(0, indices.shape))
 
     def accumulate(self, fetched: Groups, step: int) -> dict[str, Tensor]:
         s, draws = self.settings, self.draws(step)
-        if self.model.codec.stochastic:
-            assert fetched.data is not None
-            data, condition = self.model.codec.draw(
-                self.on_device(Batch(fetched.data, fetched.condition)), draws
-            )
-            fetched = Groups(fetched.indices, condition, data)
-        groups = fetched._replace(condition=self._embed(fetched.condition))
+        groups = self._prepared(fetched, draws)
         sums: dict[str, Tensor] = {}
         if self.pooled:
             # Every process computes the loss of the whole batch, and its own samples' part of the gradient.
@@ -147,31 +129,49 @@ class Posttrain(Stage):
             add_stats(sums, loss, stats, 1)
             return sums
 
-        # Pair-RMS needs all groups at once. Calibrated scales let large maps be held a part at a time.
-        everything = self._targets(groups, draws, step) if s.scale == "pair-rms" else None
-        scales = self._scales(*everything, step) if everything else None
-        parts = even_parts(len(self.rows), max(1, self.micro_batch // self.active))
+        # Pair-RMS needs all groups at once. Scales known beforehand let large maps be held a part at a time.
+        parts, everything, scales = self._parts(), None, None
+        if self.last_sums is not None:
+            scales = [root_means(self.real.example, each) for each in self.last_sums]
+        elif s.scale == "pair-rms":
+            everything = self._targets(groups, draws, step)
+            scales = self._scales(*everything, s.reference, step)
+        measured: list[Tensor] = []
         for part in parts:
             some = groups.part(part)
             if everything:
                 reference, real = (_rows(side, part) for side in everything)
             else:
                 reference, real = self._targets(some, draws[part], step)
-            known = scales or self._scales(reference, real, step)
-            match = partial(self._compare, reference=reference, real=real, scales=known, step=step)
+            match = partial(self._compare, reference, real, scales, step, measured)
             inputs = self._inputs(some, draws[part], "active", s.counts(s.active, step))
             weight = self.weight(len(some.indices))
             add_stats(sums, *self._descend(inputs, some.condition, match, weight, part == parts[-1]), weight)
             del reference, real, match  # Before the next part's are made.
+        if self.lags:
+            self.last_sums = distributed.total(torch.stack(measured).sum(0))
         return sums
 
+    def _parts(self) -> list[slice]:
+        return even_parts(len(self.rows), max(1, self.micro_batch // self.active))
+
+    def _prepared(self, fetched: Groups, draws: Draws) -> Groups:
+        """With the codec's draws made, and the conditions as the generator takes them."""
+        if self.model.codec.stochastic:
+            assert fetched.data is not None
+            batch = self.model.codec.draw(self.on_device(Batch(fetched.data, fetched.condition)), draws)
+            fetched = Groups(fetched.indices, batch.condition, batch.data)
+        return fetched._replace(condition=self._embed(fetched.condition))
+
     def _targets(self, groups: Groups, draws: Draws, step: int) -> tuple[Features, Features]:
-        """The features of the groups' references, and of their real samples."""
-        counts = self.settings.counts(self.settings.reference, step)
-        reference = self._generate(self._inputs(groups, draws, "reference", counts), groups.condition)
-        if groups.data is None or self.real.cache is not None:
-            return reference, _grouped(self.real.of(groups.indices.ravel()), len(groups.indices))
-        return reference, _grouped(self.real.encode(groups.data.flatten(0, 1)), len(groups.indices))
+        """The features of the groups' references, which are empty if there are none, and of their reals."""
+        s, reference = self.settings, {}
+        if s.reference:
+            inputs = self._inputs(groups, draws, "reference", s.counts(s.reference, step))
+            reference = self._generate(inputs, groups.condition)
+        data = None if groups.data is None else groups.data.flatten(0, 1)
+        read = partial(self.real.held, step // s.hold, draws.rows) if self.holds else self.real.of
+        return reference, grouped(read(groups.indices.ravel(), data), len(groups.indices))
 
     @torch.no_grad()
     def _inputs(self, groups: Groups, draws: Draws, role: str, counts: list[int]) -> Tensor:
@@ -194,83 +194,65 @@ class Posttrain(Stage):
         edges = accumulate(self.settings.counts(samples, step), initial=0)
         return [{name: x[:, a:b] for name, x in features.items()} for a, b in pairwise(edges)]
 
-    def _scales(self, reference: Features, real: Features, step: int) -> Scales:
-        return [self.matching.scales(x, real) for x in self._sets(reference, self.settings.reference, step)]
+    def _scales(self, generated: Features, real: Features, samples: int, step: int) -> Scales:
+        return [self.matching.scales(x, real) for x in self._sets(generated, samples, step)]
+
+    def _pair_sums(self, active: Features, real: Features, step: int) -> Tensor:
+        return torch.stack([pair_sums(x, real) for x in self._sets(active, self.settings.active, step)])
 
     def _compare(
-        self, active: Features, reference: Features, real: Features, scales: Scales, step: int
+        self,
+        reference: Features,
+        real: Features,
+        scales: Scales | None,
+        step: int,
+        measured: list[Tensor],
+        active: Features,
     ) -> Matched:
+        """The loss. What the next update's scales need is added to `measured`."""
         s = self.settings
-        sets = zip(self._sets(active, s.active, step), self._sets(reference, s.reference, step), strict=True)
-        terms = [self.matching.compare(*pair, real, scale) for pair, scale in zip(sets, scales, strict=True)]
+        sets = self._sets(active, s.active, step)
+        references = self._sets(reference, s.reference, step)
+        scales = scales or self._scales(reference or active, real, s.reference or s.active, step)
+        if self.lags:
+            measured.append(self._pair_sums(active, real, step))
+        terms = [
+            self.matching.compare(x, others or None, real, scale)
+            for x, others, scale in zip(sets, references, scales, strict=True)
+        ]
         stats = {name: torch.stack([term.stats[name] for term in terms]).mean() for name in terms[0].stats}
         return Matched(torch.stack([term.loss for term in terms]).mean(), stats)
 
-    def probe(self, samples: int) -> Features:
-        condition = self._embed(self.dataset.conditions(np.zeros(samples, int)))
-        noise = self.model.noise(self.draws(0, range(samples)), "probe")
-        return self._forward(self.model.generator, noise, condition)
-
-    def _descend(
-        self,
-        noise: Tensor,
-        condition: Condition,
-        match: Match,
-        weight: float,
-        last: bool,
-    ) -> Matched:
-        """Back-propagate `weight * match(features of the samples from noise [groups, samples, ...]).loss`."""
-        flat, repeated = noise.flatten(0, 1), _repeat(condition, noise.shape[1])
-        if not self.replays:
-            with self.backward_pass(last):
-                matched = match(_grouped(self._forward(self.network, flat, repeated), len(noise)))
-                (weight * matched.loss).backward()
-            return matched._replace(loss=matched.loss.detach())
-
-        # Too many for one graph: find the features' gradients first, then replay the samples in parts.
-        features = {name: x.requires_grad_() for name, x in self._generate(noise, condition).items()}
-        matched = match(features)
-        gradients = [
-            g.flatten(0, 1) for g in torch.autograd.grad(weight * matched.loss, [*features.values()])
-        ]
-        parts = even_parts(len(flat), self.micro_batch)
-        for part in parts:
-            with self.backward_pass(last and part == parts[-1]):
-                replayed = self._forward(self.network, flat[part], take(repeated, part))
-                torch.autograd.backward([*replayed.values()], [g[part] for g in gradients])
-        return matched
-
-    def _forward(self, network: nn.Module, noise: Tensor, condition: Condition) -> Features:
-        with self.autocast():
-            output = network(noise, condition)
-            return self.matching.encode(self.model.codec.decode(output), output)
-
-    @torch.no_grad()
-    def _generate(self, noise: Tensor, condition: Condition) -> Features:
-        """Features `[groups, samples, positions, dim]` with no graph."""
-        flat, repeated = noise.flatten(0, 1), _repeat(condition, noise.shape[1])
-        network = getattr(self.network, "module", self.network)
-        parts = even_parts(len(flat), self.micro_batch)
-        return _grouped(_join(self._forward(network, flat[p], take(repeated, p)) for p in parts), len(noise))
-
-    @torch.no_grad()
-    def _encode_real(self, data: Tensor) -> Features:
-        codec, found = self.model.codec, []
-        for part in even_parts(len(data), self.micro_batch):
-            with self.autocast():
-                encoded = codec.encode(data[part].to(self.device, non_blocking=True))
-                found.append(self.matching.encode(codec.images(encoded), encoded))
-        return _join(found)
-
-    @torch.no_grad()
-    def _embed(self, condition: Condition) -> Condition:
-        with self.autocast():
-            return self.model.embed(map_condition(lambda x: x.to(self.device), condition))
-
-    def _caches(self) -> bool:
-        reused = self.settings.steps * len(self.rows) * self.settings.real > 2 * len(self.dataset)
+    @cached_property
+    def caches(self) -> bool:
+        """Whether all real samples are encoded at the start."""
+        s, turns = self.settings, self.settings.steps / (self.settings.hold if self._holding_fits else 1)
+        reused = turns * len(self.rows) * s.real > 2 * len(self.dataset)
         fits = len(self.dataset) * self.real.sample_bytes < CACHE_SHARE * self.free_memory()
-        return reused and fits and not (self.pooled or self.model.codec.stochastic)
+        return reused and fits and self._reusable
+
+    @cached_property
+    def holds(self) -> bool:
+        """Whether a held group's real features are kept from one update to the next."""
+        return self.settings.hold > 1 and self._reusable and self._holding_fits and not self.caches
+
+    @property
+    def _reusable(self) -> bool:
+        return not (self.pooled or self.model.codec.stochastic)
+
+    @property
+    def _holding_fits(self) -> bool:
+        return len(self.rows) * self.settings.real * self.real.sample_bytes < HOLD_SHARE * self.free_memory()
+
+    def _measure_scales(self) -> None:
+        """The first update has none before it, so its own scales are measured ahead."""
+        draws, found = self.draws(0), []
+        groups, counts = self._prepared(self.fetch(0), draws), self.settings.counts(self.settings.active, 0)
+        for part in self._parts():
+            some = groups.part(part)
+            active = self._generate(self._inputs(some, draws[part], "active", counts), some.condition)
+            found.append(self._pair_sums(active, self._targets(some, draws[part], 0)[1], 0))
+        self.last_sums = distributed.total(torch.stack(found).sum(0))
 
     def _calibrate(self) -> None:
         indices = self.dataset.subset(self.recipe.seed, CALIBRATION_SAMPLES)
@@ -312,18 +294,5 @@ class Posttrain(Stage):
                 self.matching.frechet(name).observe(x, "real")
 
 
-def _repeat(condition: Condition, samples: int) -> Condition:
-    return map_condition(lambda x: x.repeat_interleave(samples, 0), condition)
-
-
 def _rows(features: Features, part: slice) -> Features:
     return {name: x[part] for name, x in features.items()}
-
-
-def _grouped(features: Features, groups: int) -> Features:
-    return {name: x.unflatten(0, (groups, -1)) for name, x in features.items()}
-
-
-def _join(parts: Iterable[Features]) -> Features:
-    found = list(parts)
-    return found[0] if len(found) == 1 else {name: torch.cat([f[name] for f in found]) for name in found[0]}

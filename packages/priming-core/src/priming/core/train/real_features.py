@@ -1,4 +1,4 @@
-"""The features of real samples: computed when they are needed, or once for the whole data set."""
+"""The features of real samples: computed when needed, held for a few updates, or cached for the whole run."""
 
 from collections.abc import Callable
 
@@ -20,15 +20,27 @@ class RealFeatures:
     def __init__(self, dataset: Dataset, encode: Callable[[Tensor], Features]) -> None:
         self.dataset, self.encode = dataset, encode
         self.cache: Features | None = None
+        self.turn = -1
+        self.kept: dict[range, Features] = {}
         # Encoding a sample now also shows up a faulty encoder before stage 1 has run.
         self.example = self.of(np.zeros(1, int))
         self.sample_bytes = sum(x.nbytes for x in self.example.values())
 
-    def of(self, indices: np.ndarray) -> Features:
+    def of(self, indices: np.ndarray, data: Tensor | None = None) -> Features:
+        """`data` is those samples, if they have been read."""
         if self.cache is None:
-            return self.encode(self.dataset.load(indices).data)
+            return self.encode(self.dataset.load(indices).data if data is None else data)
         rows = torch.from_numpy(indices).to(next(iter(self.cache.values())).device)
         return {name: x.index_select(0, rows) for name, x in self.cache.items()}
+
+    def held(self, turn: int, rows: range, indices: np.ndarray, data: Tensor | None) -> Features:
+        """As `of`, for some `rows` of a batch that stays the same until `turn` changes."""
+        recut = any(old != rows and old.start in rows for old in self.kept)  # After running out of memory.
+        if turn != self.turn or recut:
+            self.turn, self.kept = turn, {}
+        if rows not in self.kept:
+            self.kept[rows] = self.of(indices, data)
+        return self.kept[rows]
 
     def room(self) -> Features:
         """Unset features for every sample."""

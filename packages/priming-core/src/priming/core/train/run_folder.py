@@ -120,6 +120,7 @@ class RunFolder:
 
     def _different(self, reason: str) -> UserError:
         return UserError(
-            f"{self.path} holds a different run: {reason}.\nNothing was changed. Use another --out, "
+            f"{self.path} holds a different run: {reason}.\nNothing was changed. To go on with that run, "
+            f"give --recipe {self.path / 'recipe.toml'}. Or use another --out, "
             f"with --init {self.path} to start from that run's weights if the model and classes are the same."
         )
