@@ -2,7 +2,7 @@
 
     python tools/findings.py [--jobs 8]
 
-Each run is the demo with one change. Runs are kept under --out, and a study that is stopped goes on.
+Each run is `demo-exact` with one change. Runs are kept under --out, and a study that is stopped goes on.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""Studies of the demo recipe, through the command line. Each prints a Markdown table.
+"""Studies of the recipe `demo-exact`, through the command line. Each prints a Markdown table.
 
     python tools/study.py priming               # both stages, against stage 2 alone in the same time
     python tools/study.py noise [--data PATH]   # the noise level of stage 1
@@ -26,7 +26,7 @@ def measure(out: Path, settings: list[str], data: Path | None = None) -> dict[st
         priming = [sys.executable, "-m", "priming.core", "imagenet"]
         options = [f"--set={setting}" for setting in settings] + ([f"--data={data}"] if data else [])
         start = time.perf_counter()
-        subprocess.run([*priming, "train", "--recipe=demo", f"--out={out}", *options], check=True)
+        subprocess.run([*priming, "train", "--recipe=demo-exact", f"--out={out}", *options], check=True)
         seconds = time.perf_counter() - start
         scores = json.loads(subprocess.check_output([*priming, "evaluate", str(out), "--json"]))
         result.write_text(json.dumps({"seconds": seconds, **scores["metrics"]}))

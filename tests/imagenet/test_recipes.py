@@ -115,6 +115,13 @@ def test_the_plan_of_b_160_has_the_papers_figures(command, hub):
     assert any(each["bytes"] == 10_756_285_387 for each in result["downloads"])
 
 
+def test_lean_b_160_plans_under_half_of_the_papers_stage_two():
+    result = plan(task_of("b-160-lean", "pretrain.steps=0", "evaluate.metrics=['fid']"))["posttrain"]
+    passes = 2 * 1024 + 2048 / 4
+    assert result["networks"]["resnet-mae"]["flops_per_update"] == pytest.approx(passes * 233.8e9, rel=0.01)
+    assert result["flops"] <= 23.7e18 and result["memory"] <= 80 * 2**30 and not result["replay"]
+
+
 def test_a_small_card_plans_a_replay():
     """The paper's 1,893 TFLOPs replay the encoders. Ours also replay the generator."""
     result = plan(task_of("b-160", "pretrain.steps=0", "evaluate.metrics=['fid']"), memory=24)["posttrain"]

@@ -120,6 +120,11 @@ def test_the_plan_of_rt1_is_under_half_of_the_papers_cost(world, hub):
     assert each["vit_base_patch16_dinov3.lvd1689m"] == pytest.approx((1056 + 512) * 35.4e9, rel=0.03)
 
 
+def test_lean_rt1_plans_under_half_of_the_papers_stage_two(world, hub):
+    plan = json.loads(world("plan", "--recipe=rt1-lean", "--set=pretrain.steps=0", "--json").out)["posttrain"]
+    assert plan["steps"] * plan["flops_per_update"] < (4.56e18 + 4000 * 350e12) / 2
+
+
 def test_the_plan_of_bridge(world, hub):
     plan = json.loads(world("plan", "--recipe", "bridge", "--set", "posttrain.steps=0", "--json").out)
     assert plan["parameters"] == 175_183_536
@@ -143,7 +148,7 @@ def test_the_dinov3_branches_are_normed_patch_tokens_of_three_blocks():
 
 
 def test_recipes(world):
-    assert recipe_names(RECIPES) == ["bridge", "demo", "rt1", "small", "tiny"]
+    assert recipe_names(RECIPES) == ["bridge", "demo", "rt1", "rt1-lean", "small", "tiny"]
     for name in recipe_names(RECIPES):
         assert "[posttrain]" in world("recipes", name).out
     assert "one real next frame" in world("plan", "--set", "posttrain.real=2", status=1).err
