@@ -35,7 +35,8 @@ def measure(stage: Stage, updates: int, baseline: bool, profile: bool) -> dict[s
     generator = stage.model.generator
     optimiser = Optimiser(generator, stage.settings.optimiser, stage.bf16)
     result: dict[str, Any] = {"stage": stage.name, "start_seconds": seconds(partial(stage.start, None))}
-    waits, gradients = [], []
+    waits, gradients, hold = [], [], getattr(stage.settings, "hold", 1)
+    updates *= hold  # The first update of held groups costs more than the rest.
 
     def finish(keep: bool = False) -> None:
         if keep:
@@ -47,9 +48,10 @@ def measure(stage: Stage, updates: int, baseline: bool, profile: bool) -> dict[s
         update_average(generator, generator, 0.999)
 
     def median(update: Callable[[int], object]) -> float:
-        return statistics.median(seconds(partial(update, step)) for step in range(1, updates + 1))
+        times = [seconds(partial(update, step)) for step in range(1, updates + 1)]
+        return statistics.median(statistics.fmean(times[i : i + hold]) for i in range(0, updates, hold))
 
-    with closing(prefetch(stage.fetch, range(updates + 2), stage.recipe.data.workers)) as batches:
+    with closing(prefetch(stage.fetch, range(updates + 1 + hold), stage.recipe.data.workers)) as batches:
 
         def update(step: int) -> None:
             start, fetched = now(), next(batches)
@@ -64,8 +66,9 @@ def measure(stage: Stage, updates: int, baseline: bool, profile: bool) -> dict[s
         result |= {"peak_gib": peak_gib(stage.device), "micro_batch": stage.micro_batch}
         phases = Ledger(stage.networks(), lambda: nullcontext(now))
         with torch.profiler.profile() if profile else nullcontext() as profiler:
-            phases.charge(1, partial(stage.accumulate, next(batches), updates + 1))
-            phases.charge(1, finish, "optimiser")
+            for step, fetched in enumerate(batches, updates + 1):
+                phases.charge(1 / hold, partial(stage.accumulate, fetched, step))
+                phases.charge(1 / hold, finish, "optimiser")
         result["phases"] = {name: round(cost / 1e9, 4) for name, cost in phases.costs.most_common()}
         if profiler:
             order = "self_device_time_total" if stage.device.type == "cuda" else "self_cpu_time_total"
@@ -73,7 +76,7 @@ def measure(stage: Stage, updates: int, baseline: bool, profile: bool) -> dict[s
     uncompile(stage.model)
     if not isinstance(stage, Posttrain):
         return result
-    result["replay"] = stage.replays
+    result |= {"replay": stage.replays, "reference": stage.settings.reference, "hold": hold}
     if baseline:
         make_plain(stage)
         load = uncached(stage.task)
@@ -105,7 +108,7 @@ def main(
     recipe: str = "small",
     set_: Annotated[list[str] | None, typer.Option("--set")] = None,
     stage: list[str] = ["pretrain", "posttrain"],  # noqa: B006
-    updates: int = 5,
+    updates: Annotated[int, typer.Option(help="waiting_share needs many more than data.workers.")] = 5,
     init: Annotated[
         Path | None, typer.Option(help="A model to time, with trained encoders. They make the solver work.")
     ] = None,

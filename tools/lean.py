@@ -20,6 +20,7 @@ from study import Sets
 
 from priming.core import actions
 from priming.core.cli import use_huge_pages
+from priming.core.storage import write_text
 from priming.core.train import loop
 from priming.core.train.flops import flop_counter
 from priming.core.train.optimiser import Optimiser
@@ -60,7 +61,7 @@ def count(task: ImageTask, way: str) -> tuple[float, float]:
 def main(
     out: Path = Path("runs/lean"),
     data: Path | None = None,
-    updates: Annotated[int, typer.Option(help="Of the paper's algorithm.")] = 240,
+    updates: Annotated[int, typer.Option(min=50, help="Of the paper's algorithm.")] = 240,
     seed: list[int] = [1, 2, 3],  # noqa: B006
     set_: Sets = None,
 ) -> None:
@@ -75,9 +76,9 @@ def main(
 
     def trial(name: str, steps: int, seed: int) -> dict[str, Any]:
         start, run = out / f"stage1-{seed}", out / f"{name}-{seed}"
+        own = (f"seed={seed}", f"init={start}", "pretrain.steps=0", f"posttrain.steps={steps}")
         if not (result := run.with_suffix(".json")).exists():
             loop.train(task(f"seed={seed}"), start, "pretrain")
-            own = (f"seed={seed}", f"init={start}", "pretrain.steps=0", f"posttrain.steps={steps}")
             with patch.object(Posttrain, "caches", True):
                 loop.train(task(WAYS[name], *own), run)
             model = ImageTask.model_type.load(run, device=scorer.task.device)
@@ -85,6 +86,10 @@ def main(
         return json.loads(result.read_text())
 
     use_huge_pages()
+    options, record = json.dumps([str(data), updates, set_]), out / "options.json"
+    if record.exists() and record.read_text() != options:
+        raise typer.BadParameter(f"{out} holds a study with other options. Use another --out.")
+    write_text(record, options)
     cache, scorer = {}, task().scorer(None)
     with patch.object(RealFeatures, "fill", fill):
         costs = {name: count(task(settings), name) for name, settings in WAYS.items()}

@@ -66,8 +66,9 @@ class Posttrain(Passes):
     def set_up(self, state: dict[str, Any] | None) -> None:
         if self.caches:
             self.real.fill()
-        elif self.settings.hold > 1 and self._reusable and not self.holds:
-            warn("The held groups' real features do not fit in memory, so each update encodes them again.")
+        elif self.settings.hold > 1 and not self.holds:
+            reason = "do not fit in memory" if self._reusable else "cannot be reused with this codec or loss"
+            warn(f"posttrain.hold saves nothing here: the real features {reason}.")
         if state is not None:
             self.restore(state)
         elif self.pooled:
@@ -93,7 +94,6 @@ class Posttrain(Passes):
         self.rows = range(1)
         if self.lags:
             charge(self.batch, self._measure_scales)
-            self.real.kept.clear()
 
     def typical(self, phase: range) -> dict[int, float]:
         if not self.holds:
@@ -253,6 +253,7 @@ class Posttrain(Passes):
             active = self._generate(self._inputs(some, draws[part], "active", counts), some.condition)
             found.append(self._pair_sums(active, self._targets(some, draws[part], 0)[1], 0))
         self.last_sums = distributed.total(torch.stack(found).sum(0))
+        self.real.kept.clear()  # They were not encoded quite as an update, or a resumed one, would.
 
     def _calibrate(self) -> None:
         indices = self.dataset.subset(self.recipe.seed, CALIBRATION_SAMPLES)

@@ -39,7 +39,8 @@ class RealFeatures:
         if turn != self.turn or recut:
             self.turn, self.kept = turn, {}
         if rows not in self.kept:
-            self.kept[rows] = self.of(indices, data)
+            # A view, such as a class token, would hold on to all of its layer's output.
+            self.kept[rows] = {name: x.clone() for name, x in self.of(indices, data).items()}
         return self.kept[rows]
 
     def room(self) -> Features:

@@ -86,6 +86,7 @@ class RunFolder:
             for key in sorted(old.keys() | new.keys())
             if old.get(key) != new.get(key) and not any(f"{key}.".startswith(f"{name}.") for name in free)
         ]
+        alike = stored["data"] == config["data"] and config["init"] in (None, stored["init"])
         if stored["data"] != config["data"]:
             changes.insert(0, "its data differs (other samples or classes, or changed files)")
         if config["init"] not in (None, stored["init"]):
@@ -95,7 +96,7 @@ class RunFolder:
         elif step > recipe.stage(stage).steps:
             changes.append(f"it is at update {step}, past {stage}.steps = {recipe.stage(stage).steps}")
         if changes:
-            raise self._different("; ".join(changes[:4]) + (", and more" if len(changes) > 4 else ""))
+            raise self._different("; ".join(changes[:4]) + (", and more" if len(changes) > 4 else ""), alike)
 
     def write_recipe(self, recipe: Recipe) -> None:
         write_text(self.path / "recipe.toml", HEADER + tomli_w.dumps(recipe.to_table()))
@@ -118,9 +119,9 @@ class RunFolder:
                     "Nothing was changed. Use another --out."
                 )
 
-    def _different(self, reason: str) -> UserError:
+    def _different(self, reason: str, only_settings: bool = False) -> UserError:
+        resume = f"To go on with that run, give --recipe {self.path / 'recipe.toml'}. " * only_settings
         return UserError(
-            f"{self.path} holds a different run: {reason}.\nNothing was changed. To go on with that run, "
-            f"give --recipe {self.path / 'recipe.toml'}. Or use another --out, "
+            f"{self.path} holds a different run: {reason}.\nNothing was changed. {resume}Use another --out, "
             f"with --init {self.path} to start from that run's weights if the model and classes are the same."
         )
