@@ -16,6 +16,7 @@ from priming.core.precision import autocast
 from priming.core.randomness import Draws
 from priming.world.upsampling import fold_upsampling
 from priming.world.vae import META, VaeSettings
+from priming.world.winograd import use_winograd
 
 _LOADING = threading.Lock()
 
@@ -96,6 +97,8 @@ class VaeCodec(FrameCodec):
         if not hasattr(self, name):
             half = (VaeEncoder if name == "encoder" else VaeDecoder)(self.settings.build(device))
             fold_upsampling(half)
+            if device.type == "cpu":
+                use_winograd(half)
             self.add_module(name, half.to(memory_format=torch.channels_last))
         return getattr(self, name)
 

@@ -53,7 +53,8 @@ class Passes(Stage):
 
     def compile(self) -> None:
         super().compile()
-        for network in self.model.codec.children():
+        # On a CPU, a decoder is nearly all convolutions, and takes minutes to compile.
+        for network in self.model.codec.children() if self.device.type == "cuda" else ():
             compile_blocks(network)
         encoders: Any = self.matching.encoders
         for encoder in encoders:
