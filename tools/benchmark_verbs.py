@@ -3,7 +3,8 @@
     python tools/benchmark_verbs.py [--task imagenet] [--recipe demo] [--scale 1]
 
 Each job is a process of its own, as a user would start it, and prints a row of a Markdown table. The model is
-the recipe's after one update of each stage. The data is noise, in the files that users have.
+the recipe's after one update of each stage. The data is noise, in the files that users have. A process
+inherits this one's peak memory, about 0.5 GiB, as the least that it can report.
 """
 
 import os

@@ -117,7 +117,7 @@ def test_the_plan_of_b_160_has_the_papers_figures(command, hub):
 
 def test_lean_b_160_plans_under_half_of_the_papers_stage_two():
     result = plan(task_of("b-160-lean", "pretrain.steps=0", "evaluate.metrics=['fid']"))["posttrain"]
-    passes = 2 * 1024 + 2048 / 4
+    passes = 2 * 1024 + 16 * 96 / 4
     assert result["networks"]["resnet-mae"]["flops_per_update"] == pytest.approx(passes * 233.8e9, rel=0.01)
     assert result["flops"] <= 23.7e18 and result["memory"] <= 80 * 2**30 and not result["replay"]
 

@@ -114,6 +114,8 @@ def test_dropped_captions_have_an_empty_mask():
     [
         ("posttrain.multistep={levels=[1, 0.5], shares=[1]}", "a number for each"),
         ("posttrain.multistep={levels=[0.5], shares=[1]}", "start with 1"),
+        ("posttrain={reference=0, multistep={levels=[1, 0.5], shares=[1, 1]}}", "pooled = false"),
+        ("posttrain={reference=0, active=1}", "at least 2 active"),
         ("data.pretraining=early", "pretrain.finetune.start"),
         ("model.text.name=someone/t5", "set width"),
     ],
@@ -149,7 +151,7 @@ def test_training_on_a_device(tmp_path, device):
     T5EncoderModel(T5Config(vocab_size=384, d_model=16, d_ff=16, num_layers=1)).save_pretrained("t5")
     settings += ["model.text={name='t5', width=16}"]
     settings += [
-        "posttrain.multistep={levels=[1, 0.5], shares=[1, 0.5]}",
+        "posttrain.multistep={levels=[1, 0.5], shares=[1, 0.5], pooled=false}",
         "evaluate.every=2",
         "evaluate.num=8",
     ]

@@ -151,16 +151,13 @@ class PosttrainSettings(StageSettings):
 
     @model_validator(mode="after")
     def _every_sample_has_a_reference(self) -> Self:
-        pooled = not self.multistep or self.multistep.pooled
-        for counts in (self.counts(self.active, step) for step in (0, max(0, self.steps - 1))):
-            if (
-                not self.reference
-                and (sum if pooled else min)(counts) < 2
-                and self.objective.kind != "frechet"
-            ):
-                raise ValueError(
-                    "with reference = 0, each set that is matched needs at least 2 active samples"
-                )
+        if self.reference or self.objective.kind == "frechet":
+            return self
+        if self.multistep and self.multistep.pooled and len(self.multistep.levels) > 1:
+            # A sample would meet its own level too seldom, and the levels would be pushed apart.
+            raise ValueError("reference = 0 needs multistep.pooled = false, or else set reference to active")
+        if any(min(self.counts(self.active, step)) < 2 for step in (0, max(0, self.steps - 1))):
+            raise ValueError("with reference = 0, a group needs at least 2 active samples at each level")
         return self
 
     def counts(self, samples: int, step: int) -> list[int]:
