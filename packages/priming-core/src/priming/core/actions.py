@@ -4,6 +4,7 @@ import shlex
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import tomli_w
 
 from priming.core import distributed
@@ -11,7 +12,9 @@ from priming.core.console import say
 from priming.core.downloads import locate_model
 from priming.core.errors import UserError
 from priming.core.recipe_files import assign, override, read_recipe, validate
+from priming.core.sampling import claim_folder
 from priming.core.snapshot import is_foreign
+from priming.core.storage import atomic, checksum
 from priming.core.task import Task
 from priming.core.train import loop
 from priming.core.train.run_folder import RunFolder, is_run_recipe
@@ -115,6 +118,28 @@ def prepare(
     distinct = {each.fingerprint: each for each in (task.dataset, task.open_dataset(held_out=True))}
     for dataset in distinct.values():
         say(f"Ready: {len(dataset):,} samples of {dataset.name}")
+
+
+def sample(
+    kind: type[Task],
+    source: Path,
+    weights: str | None,
+    data: Path | None,
+    num: int,
+    seed: int,
+    out: Path | None,
+) -> None:
+    """For a task with no `sample` of its own."""
+    model = kind.model_type.load(source, weights)
+    task = task_of(kind, source, model.config, data, [])
+    real = task.open_dataset(held_out=True)
+    record = {"model": checksum(model.generator.state_dict()), "data": real.fingerprint}
+    out = claim_folder(out, record | {"num": num, "seed": seed})
+    batches = task.samples_like(model.to(task.device), real, num, seed, range(num))
+    with atomic(out / "samples.npy") as temporary, temporary.open("wb") as file:
+        np.save(file, np.concatenate([batch.cpu() for batch in batches]))
+    task.preview(model, out / "grid.png")
+    say(f"Wrote {num:,} samples and a picture to {out}")
 
 
 def read_task(

@@ -39,3 +39,16 @@ class Codec(nn.Module):
         By default they have been through the codec, so that the generator is not asked for what it loses.
         """
         return self.decode(encoded)
+
+    def finish(self, output: Tensor) -> Tensor:
+        """What users and scores get."""
+        return self.decode(output).clamp(0, 1)
+
+
+class Values(Codec):
+    """For data that is not images: floats of about unit size, which are matched and scored as they are."""
+
+    def encode(self, data: Tensor) -> Tensor:
+        return data.float()
+
+    decode = finish = encode  # type: ignore[assignment]

@@ -38,7 +38,7 @@ TRAINING_VERBS = {
 
 
 def task_app(task_class: str, recipes_folder: Path, description: str) -> typer.Typer:
-    """The common verbs for the `Task` subclass at `"module:Class"`. The task adds its own `sample`."""
+    """The common verbs for the `Task` subclass at `"module:Class"`. One that it adds replaces ours."""
     app = typer.Typer(help=description, no_args_is_help=True)
     kind = partial(pkgutil.resolve_name, task_class)
 
@@ -58,6 +58,42 @@ def task_app(task_class: str, recipes_folder: Path, description: str) -> typer.T
 
     for verb, summary in TRAINING_VERBS.items():
         app.command(verb, help=summary)(training)
+
+    @app.command()
+    def sample(
+        model: ModelArgument,
+        num: Annotated[int, typer.Option(min=1, help="Samples in all.")] = 100,
+        seed: Seed = 0,
+        out: Annotated[
+            Path | None, typer.Option(help="A new folder. By default, one under samples/.")
+        ] = None,
+        data: Annotated[
+            Path | None, typer.Option(help="Gives the conditions. By default, the run's own.")
+        ] = None,
+        weights: WeightsOption = None,
+    ) -> None:
+        """Draw samples into OUT/samples.npy, with the task's picture of the model in OUT/grid.png."""
+        from priming.core import actions
+
+        actions.sample(kind(), model, weights, data, num, seed, out)
+
+    @app.command()
+    def export(
+        model: ModelArgument,
+        out: Annotated[Path, typer.Option(help="A new folder.")],
+        score: Annotated[bool, typer.Option(help="Score the model for its card.")] = True,
+        data: Annotated[
+            Path | None, typer.Option(help="To score against. By default, the run's own.")
+        ] = None,
+        num: Annotated[int | None, typer.Option(min=4, help="Samples to score.")] = None,
+        program: Annotated[
+            bool, typer.Option("--program", help="Add the generator by torch.export.")
+        ] = False,
+    ) -> None:
+        """Write a folder for the Hugging Face Hub: weights, config and a model card."""
+        from priming.core.export import export
+
+        export(kind(), model, out, data, num, score, program)
 
     @app.command()
     def evaluate(

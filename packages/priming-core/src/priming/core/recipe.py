@@ -10,6 +10,7 @@ from priming.core.features.encoders import EncoderSettings
 from priming.core.losses import Energy, Laplacian, OptimalTransport
 from priming.core.losses.frechet import FrechetSettings
 from priming.core.matching import Scale
+from priming.core.plugins import Plugin
 from priming.core.settings import Settings
 from priming.core.train.ema import constant_decay, ema_decay
 from priming.core.train.optimiser import OptimiserSettings
@@ -18,7 +19,7 @@ Weights = Literal["ema", "online"]
 STAGES = ("pretrain", "posttrain")
 
 FREE_SETTINGS = (
-    *("description", "checkpoint_every", "keep_every", "sample_every", "weights", "init"),
+    *("description", "checkpoint_every", "keep_every", "sample_every", "weights", "init", "trackers"),
     *(
         "device",
         "precision",
@@ -36,10 +37,10 @@ def by_default(**fields: str) -> BeforeValidator:
 
 
 AnyCorruption = Annotated[
-    FixedNoise | LogitNormal | Masking, Field(discriminator="kind"), by_default(kind="noise")
+    FixedNoise | LogitNormal | Masking | Plugin, Field(discriminator="kind"), by_default(kind="noise")
 ]
 AnyObjective = Annotated[
-    OptimalTransport | Energy | Laplacian | FrechetSettings,
+    OptimalTransport | Energy | Laplacian | FrechetSettings | Plugin,
     Field(discriminator="kind"),
     by_default(kind="ot"),
 ]
@@ -203,6 +204,7 @@ class Recipe(Settings):
     checkpoint_every: PositiveInt = 1000
     keep_every: PositiveInt | None = None
     sample_every: PositiveInt = 1000
+    trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()
     model: Any
     data: DataSettings = DataSettings()
     pretrain: PretrainSettings

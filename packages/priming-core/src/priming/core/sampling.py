@@ -27,7 +27,7 @@ def claim_folder(out: Path | None, record: dict[str, Any]) -> Path:
     def available(folder: Path) -> bool:
         if (folder / RECORD).is_file():
             return (folder / RECORD).read_bytes().decode(errors="replace").split() == text.split()
-        return not (folder / "grid.png").exists() and not any(folder.glob("images/*"))
+        return not any(any(folder.glob(name)) for name in ("grid.png", "samples.npy", "images/*"))
 
     if out is None:
         out = next(filter(available, (Path("samples") / f"{n:03d}" for n in itertools.count(1))))

@@ -14,7 +14,7 @@ from priming.core.data.dataset import Batch, Condition, Dataset
 from priming.core.distributed import pick_device
 from priming.core.downloads import Download, locate_model
 from priming.core.errors import UserError
-from priming.core.evaluation.judges import Judge, Metric, common_metrics
+from priming.core.evaluation.judges import Judge, Metric, View, common_metrics
 from priming.core.features.encoders import Encoder, EncoderSettings
 from priming.core.precision import autocast, wants_bf16
 from priming.core.randomness import Draws
@@ -83,16 +83,20 @@ class Model(nn.Module):
         """What the generator takes, from a condition as the data set gives it. Text would be encoded here."""
         return condition
 
+    def blank_condition(self, rows: int) -> Condition:
+        """Any condition that the generator takes, for `torch.export` to trace it with. Here, labels."""
+        return torch.zeros(rows, dtype=torch.long)
+
     def noise(self, draws: Draws, purpose: str, *leading: int) -> Tensor:
         """`[rows, *leading, *shape]`."""
         return draws.normal(purpose, *leading, *self.shape).mul_(self.config["recipe"]["noise_std"])
 
     @torch.no_grad()
     def generate(self, condition: Condition, draws: Draws) -> Tensor:
-        """One image in [0, 1] for each row of a condition on the model's device."""
+        """One image in [0, 1], or other sample, for each row of a condition on the model's device."""
         with autocast(self.device, wants_bf16(self.config["recipe"]["precision"], self.device)):
             output = self.generator(self.noise(draws, "sample"), self.embed(condition))
-            return self.codec.decode(output).clamp(0, 1)
+            return self.codec.finish(output)
 
 
 R = TypeVar("R", bound=Recipe)
@@ -105,6 +109,8 @@ class Task(ABC, Generic[R, D, M]):
 
     recipe_type: ClassVar[type[Recipe]]
     model_type: ClassVar[type[Model]]
+    of_images: ClassVar[bool] = True
+    """Otherwise samples are scored as they are, and not as 8-bit pictures."""
 
     def __init__(self, recipe: R) -> None:
         self.recipe = recipe
@@ -195,17 +201,19 @@ class Task(ABC, Generic[R, D, M]):
         """
 
     @property
-    @abstractmethod
     def resolution(self) -> int:
-        """The side of the images that are scored."""
+        """The side of the images that are scored, or 0 for other data."""
+        return self.recipe.model.resolution if self.of_images else 0
 
     def images(self, data: Tensor) -> Tensor:
         """The real images in [0, 1] that scores compare with, from samples as the data set stores them."""
-        return data / 255
+        return data / 255 if self.of_images else data
 
     def metrics(self, model: M | None) -> dict[str, Metric]:
         """What `evaluate.metrics` may name. A metric with no judges does not apply to this model and data."""
-        return common_metrics(self.recipe.evaluate)
+        if self.of_images:
+            return common_metrics(self.recipe.evaluate)
+        return {"fd": Metric([Judge("fd", View(self.recipe.evaluate.encoder, levels=0), "")])}
 
     def scorer(self, model: M | None) -> "Scorer":
         """What scores `model`, or the models of this run. A subclass may add scores of its own."""

@@ -74,10 +74,6 @@ class ImageTask(Task[ImageRecipe, LabelledImages, ImageModel]):
         labels = np.arange(names.TRAINING_IMAGES) % 1000
         return blank_images("ImageNet", names.imagenet_classes(), labels, self.resolution)
 
-    @property
-    def resolution(self) -> int:
-        return self.recipe.model.resolution
-
     def describe(self) -> dict[str, Any]:
         return {"classes": self.dataset.classes}
 

@@ -126,6 +126,10 @@ class TextModel(Model):
         padding = self.architecture.text.length - text.shape[1]
         return F.pad(text, (0, 0, 0, padding)), F.pad(mask, (0, padding))
 
+    def blank_condition(self, rows: int) -> Text:
+        text = self.architecture.text
+        return torch.zeros(rows, text.length, text.features), torch.ones(rows, text.length, dtype=torch.bool)
+
     @torch.no_grad()
     def generate(self, condition: Condition, draws: Draws, sampler: Sampler = ONE_STEP) -> Tensor:
         def noise(step: int) -> Tensor:
@@ -137,7 +141,7 @@ class TextModel(Model):
                 output = few_steps(self.generator, text, sampler.levels or LEVELS[1], noise)
             else:
                 output = flow(self.generator, text, noise(0), sampler.steps, sampler.guidance)
-        return self.codec.decode(output).clamp(0, 1)
+        return self.codec.finish(output)
 
     def _autocast(self) -> torch.autocast:
         return autocast(self.device, wants_bf16(self.config["recipe"]["precision"], self.device))

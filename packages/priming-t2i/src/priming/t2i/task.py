@@ -34,10 +34,6 @@ class TextTask(Task[TextRecipe, CaptionedImages, TextModel]):
     recipe_type = TextRecipe
     model_type = TextModel
 
-    @property
-    def resolution(self) -> int:
-        return self.recipe.model.resolution
-
     def open_dataset(self, held_out: bool) -> CaptionedImages:
         self.data_path()
         pairs = Sources(self.recipe.data, self.resolution).main(held_out)

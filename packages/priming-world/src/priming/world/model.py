@@ -73,6 +73,10 @@ class WorldModel(Model):
         history, actions = condition
         return self.codec.encode(history), actions
 
+    def blank_condition(self, rows: int) -> Condition:
+        leading = (rows, self.history)
+        return torch.zeros(*leading, *self.shape), torch.zeros(*leading, self.convention.width)
+
     @property
     def idle(self) -> Tensor:
         """What stands in for an action that is not known: the training data's mean if kept, or zeros."""

@@ -76,10 +76,6 @@ class WorldTask(Task[WorldRecipe, Windows, WorldModel]):
         source = pusher.open_source(data.episodes, max(data.frames // data.episodes, 1), self.resolution)
         return Listing(None, source, folder.split(source, data.held_out))
 
-    @property
-    def resolution(self) -> int:
-        return self.recipe.model.resolution
-
     def new_codec(self) -> FrameCodec:
         return build_codec(self.resolution, self.recipe.model.vae)
 

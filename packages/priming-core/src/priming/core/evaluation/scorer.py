@@ -49,7 +49,7 @@ class Scorer:
         self.encoders = {judge.view: networks[judge.encoder] for judge in self.judges}
         self.keep = {judge.view for judge in self.judges if judge.prefix is not None}
         blank = torch.zeros(1, 3, task.resolution, task.resolution, device=task.device)
-        for judge in (judge for judge in self.judges if judge.name in self.stored):
+        for judge in (judge for judge in self.judges if judge.name in self.stored and task.of_images):
             summary, origin = self.stored[judge.name]
             if (dim := extract(judge.view, self.encoders[judge.view], blank).shape[1]) != len(summary.mean):
                 raise UserError(

@@ -14,6 +14,7 @@ from priming.core.errors import UserError
 from priming.core.features.backbones import TimmBackbone, create_model, full_name, timm_download
 from priming.core.features.networks import NETWORKS
 from priming.core.features.readouts import Readout, read_out, tiles
+from priming.core.plugins import PREFIX, Plugin
 from priming.core.precision import autocast, store_in_bf16
 from priming.core.settings import Settings
 
@@ -91,7 +92,7 @@ class EncoderSettings(Settings):
     """An encoder in a recipe. The fields after `architecture` are `Encoder`'s."""
 
     name: str
-    """`"pixels"`, a key of `NETWORKS`, or a timm model."""
+    """`"pixels"`, a key of `NETWORKS`, `"plugin:NAME"`, or a timm model."""
     pretrained: bool | Path = True
     """`false` gives fixed random weights, and a path reads them from that file."""
     architecture: Sizes | None = None
@@ -120,6 +121,14 @@ class EncoderSettings(Settings):
 
     def network(self, device: torch.device = CPU) -> nn.Module:
         meta = device.type == "meta"
+        if self.name.startswith(PREFIX):
+            if self.layers or self.size or self.pretrained is not True:
+                raise UserError(f"{self.name} takes only `architecture`, and no layers, size or pretrained.")
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(0)
+                return Plugin(name=self.name.removeprefix(PREFIX), options=self.architecture or {}).build(
+                    nn.Module
+                )
         if self.name not in ("pixels", *NETWORKS):
             with device if meta else CPU:
                 model = create_model(self.name, not meta and self.pretrained, **self.architecture or {})
@@ -149,7 +158,7 @@ class EncoderSettings(Settings):
 
     @property
     def download(self) -> Download | None:
-        if self.name == "pixels" or self.pretrained is not True:
+        if self.name == "pixels" or self.name.startswith(PREFIX) or self.pretrained is not True:
             return None
         return NETWORKS[self.name].download if self.name in NETWORKS else timm_download(self.name)
 
@@ -166,7 +175,7 @@ class EncoderSettings(Settings):
     @property
     def label(self) -> str:
         """The name for results, which must not pass random weights off as trained ones."""
-        if self.name == "pixels":
+        if self.name == "pixels" or self.name.startswith(PREFIX):
             return self.name
         name = NETWORKS[self.name].label if self.name in NETWORKS else full_name(self.name)
         return name if self.pretrained else f"{name.partition('.')[0]} (random weights)"

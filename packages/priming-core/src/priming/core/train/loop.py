@@ -22,6 +22,7 @@ from priming.core.snapshot import Snapshot
 from priming.core.storage import checksum
 from priming.core.task import Task
 from priming.core.train.compiling import uncompile
+from priming.core.train.dashboards import check_installed, dashboards
 from priming.core.train.ema import update_average
 from priming.core.train.optimiser import Optimiser
 from priming.core.train.posttrain import Posttrain
@@ -44,7 +45,7 @@ def train(task: Task, out: Path, last: str = "posttrain") -> Path:
         check_processes(task, last, distributed.world_size())
         if distributed.rank() == 0:
             stack.enter_context(trainer.folder.locked())
-        trainer.run(last)
+        trainer.run(last, stack)
     return trainer.picture()
 
 
@@ -84,6 +85,7 @@ class Trainer:
 
     def __init__(self, task: Task, folder: RunFolder, last: str = "posttrain") -> None:
         self.task, self.recipe, self.folder = task, task.recipe, folder
+        check_installed(self.recipe)
         needs = task.needs(last)
         if task.data_path() and not all(file.cached() for file in task.downloads(needs)):
             task.outline()  # A wrong path shows before a long download, and a refusal before long decoding.
@@ -105,7 +107,8 @@ class Trainer:
         checkpoint["path"] = path
         return Snapshot(stored, {which: checkpoint[which] for which in ("online", "ema")}), checkpoint
 
-    def run(self, last: str) -> None:
+    def run(self, last: str, stack: ExitStack) -> None:
+        """`stack` closes what the run opens."""
         start, checkpoint = self.find_start()
         distributed.least(0, self.task.device)  # Every process has read the folder before any writes to it.
         self._build_models(start)
@@ -128,7 +131,8 @@ class Trainer:
             say(f"Training {size:,} parameters on {where}, with {len(data):,} samples of {data.name}")
         if self.leads:
             self.folder.write_recipe(self.recipe)
-            self.tracker = Tracker(self.folder.path, stage_name, step)
+            copies = stack.enter_context(dashboards(self.recipe, self.folder.path))
+            self.tracker = Tracker(self.folder.path, stage_name, step, copies)
             self.task.preview(None, self.folder.path / "samples" / "real.png")
             if not stages:  # A kill may have come between the last checkpoint and these files.
                 self._snapshot().save(self.folder.path / "model")

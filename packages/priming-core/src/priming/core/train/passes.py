@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from priming.core import distributed
 from priming.core.data.dataset import Condition, map_condition, take
 from priming.core.features.encoders import Features
-from priming.core.losses import Frechet, Matched
+from priming.core.losses import Frechet, Matched, PairObjective
 from priming.core.losses.frechet import FrechetSettings
 from priming.core.matching import DistributionMatching
+from priming.core.plugins import Plugin
 from priming.core.recipe import PosttrainSettings
 from priming.core.task import Model, Task
 from priming.core.train.compiling import compile_blocks, compiled
@@ -31,7 +32,8 @@ class Passes(Stage):
     def __init__(self, task: Task, model: Model) -> None:
         super().__init__(task, model, task.recipe.posttrain.groups)
         self.active = self.settings.most(self.settings.active)
-        objective = self.settings.objective
+        objective: Any = self.settings.objective
+        objective = objective.build(PairObjective) if isinstance(objective, Plugin) else objective  # type: ignore[type-abstract]
         built = Frechet(objective.decay) if isinstance(objective, FrechetSettings) else objective
         self.pooled = isinstance(built, Frechet)
         encoders = task.encoders(self.device, self.bf16)

@@ -4,10 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from priming.core.corruption import Corrupted, pair_noise
+from priming.core.corruption import Corrupted, Corruption, pair_noise
 from priming.core.data.dataset import Batch, Condition, take
 from priming.core.losses import Matched
 from priming.core.losses.reconstruction import random_boxes, reconstruction_loss
+from priming.core.plugins import Plugin
 from priming.core.randomness import Draws
 from priming.core.recipe import PretrainSettings
 from priming.core.task import Model, Task
@@ -26,6 +27,7 @@ class Pretrain(Stage):
         s = self.settings
         # Pairing looks at the whole batch, or its result would depend on the number of processes.
         self.loaded = range(self.batch) if s.pair_noise else self.rows
+        self.corrupt = s.corruption.build(Corruption) if isinstance(s.corruption, Plugin) else s.corruption  # type: ignore[type-abstract]
         self.teacher = task.teacher(self.device, self.bf16)
         self.perceptual = Perceptual(s.perceptual, s.adaptive, self.device, self.bf16)
 
@@ -61,7 +63,7 @@ class Pretrain(Stage):
                 mine = slice(self.rows.start, self.rows.stop)
                 noise = pair_noise(clean, noise, torch.from_numpy(groups))[mine]
                 clean, condition, draws = clean[mine], take(condition, mine), draws[mine]
-            corrupted = self.settings.corruption(clean, noise, draws)
+            corrupted = self.corrupt(clean, noise, draws)
 
         sums: dict[str, Tensor] = {}
         parts = even_parts(len(clean), self.micro_batch)
@@ -77,7 +79,7 @@ class Pretrain(Stage):
     def probe(self, samples: int) -> Matched:
         data, condition = self.on_device(self.task.dataset_at(0).load(np.zeros(samples, int)))
         clean, draws = self.model.codec.encode(data), self.draws(0, range(samples))
-        return self._loss(self.settings.corruption(clean, clean, draws), clean, condition, draws)
+        return self._loss(self.corrupt(clean, clean, draws), clean, condition, draws)
 
     def _loss(self, corrupted: Corrupted, clean: Tensor, condition: Condition, draws: Draws) -> Matched:
         prediction = self.network(corrupted.input, self.model.embed(condition))

@@ -2,6 +2,7 @@
 
 import json
 from array import array
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 
 from priming.core.recipe import STAGES
 from priming.core.storage import atomic, write_text
+from priming.core.train.dashboards import Log
 
 POINTS = 200
 """A curve shows the means of at most this many runs of updates."""
@@ -18,7 +20,8 @@ POINTS = 200
 class Tracker:
     """Appends a line for each update. Lines after `(stage, step)`, which will be done again, are dropped."""
 
-    def __init__(self, folder: Path, stage: str, step: int) -> None:
+    def __init__(self, folder: Path, stage: str, step: int, copies: Sequence[Log] = ()) -> None:
+        self.copies = copies
         self.folder, self.file = folder, folder / "metrics.jsonl"
         self.series: dict[str, dict[str, array[float]]] = {}
         self.scores = folder / "scores.jsonl"
@@ -32,9 +35,13 @@ class Tracker:
         record = {"stage": stage, "step": step, **rounded}
         _append(self.file, record)
         self._remember(record)
+        for log in self.copies:
+            log(stage, step, figures)
 
     def log_scores(self, result: dict[str, Any]) -> None:
         _append(self.scores, result)
+        for log in self.copies:
+            log(result["stage"], result["step"], result["metrics"])
 
     def plot(self) -> None:
         from matplotlib.figure import Figure
