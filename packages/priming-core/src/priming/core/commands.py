@@ -16,6 +16,7 @@ RecipeOption = Annotated[
 ]
 Data = Annotated[Path | None, typer.Option(help="Your own data.")]
 Out = Annotated[Path | None, typer.Option(help="The run's folder. By default, one under runs/.")]
+SamplesOut = Annotated[Path | None, typer.Option(help="A new folder. By default, one under samples/.")]
 Set = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting. May be repeated.")
 ]
@@ -64,9 +65,7 @@ def task_app(task_class: str, recipes_folder: Path, description: str) -> typer.T
         model: ModelArgument,
         num: Annotated[int, typer.Option(min=1, help="Samples in all.")] = 100,
         seed: Seed = 0,
-        out: Annotated[
-            Path | None, typer.Option(help="A new folder. By default, one under samples/.")
-        ] = None,
+        out: SamplesOut = None,
         data: Annotated[
             Path | None, typer.Option(help="Gives the conditions. By default, the run's own.")
         ] = None,

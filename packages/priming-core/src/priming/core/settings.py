@@ -1,6 +1,8 @@
-"""The base of every group of settings."""
+"""The base of every group of settings, and defaults that the command line needs without torch."""
 
 from pydantic import BaseModel, ConfigDict
+
+CLIP = "hf-hub:timm/vit_large_patch14_clip_224.openai"
 
 
 class Settings(BaseModel):

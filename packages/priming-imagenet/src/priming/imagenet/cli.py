@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from priming.core.commands import ModelArgument, Seed, Set, WeightsOption, task_app
+from priming.core.commands import ModelArgument, SamplesOut, Seed, Set, WeightsOption, task_app
+from priming.core.settings import CLIP
 
 RECIPES = Path(__file__).parent / "recipes"
 app = task_app("priming.imagenet.task:ImageTask", RECIPES, "Class-conditional images.")
@@ -13,8 +14,6 @@ Classes = Annotated[
     list[str] | None, typer.Option("--class", help="A name or a number. May be repeated. By default, all.")
 ]
 Data = Annotated[Path | None, typer.Option(help="The training data. By default, the run's own.")]
-Out = Annotated[Path | None, typer.Option(help="A new folder. By default, one under samples/.")]
-CLIP = "hf-hub:timm/vit_large_patch14_clip_224.openai"
 
 
 @app.command()
@@ -23,7 +22,7 @@ def sample(
     classes: Classes = None,
     num: Annotated[int, typer.Option(min=1, help="Images in all. They take the classes in turn.")] = 100,
     seed: Seed = 0,
-    out: Out = None,
+    out: SamplesOut = None,
     weights: WeightsOption = None,
 ) -> None:
     """Draw images into OUT/images/, with a sheet of the first ones in OUT/grid.png."""
@@ -43,7 +42,7 @@ def neighbours(
     nearest: Annotated[int, typer.Option(min=1, max=32, help="Training images beside each.")] = 4,
     encoder: Annotated[str, typer.Option(help="An open_clip model.")] = CLIP,
     seed: Seed = 0,
-    out: Out = None,
+    out: SamplesOut = None,
     weights: WeightsOption = None,
     set_: Set = None,
 ) -> None:
@@ -76,7 +75,7 @@ def align(
         int, typer.Option(min=2, help="Samples of each class whose Jacobian is measured.")
     ] = 64,
     weights: Annotated[str, typer.Option(help="ema or online.")] = "online",
-    out: Out = None,
+    out: SamplesOut = None,
     set_: Set = None,
 ) -> None:
     """Measure how well each checkpoint's Jacobian lines up with what stage 2 asks of it, and plot that."""

@@ -5,18 +5,26 @@ from typing import Annotated
 
 import typer
 
-from priming.core.commands import Json, ModelArgument, Processes, Seed, Set, WeightsOption, task_app
+from priming.core.commands import (
+    Json,
+    ModelArgument,
+    Processes,
+    SamplesOut,
+    Seed,
+    Set,
+    WeightsOption,
+    task_app,
+)
+from priming.core.settings import CLIP
 
 RECIPES = Path(__file__).parent / "recipes"
 app = task_app("priming.t2i.task:TextTask", RECIPES, "Text to image.")
-Out = Annotated[Path | None, typer.Option(help="A new folder. By default, one under samples/.")]
 Steps = Annotated[int | None, typer.Option(min=1, help="1 to 4. By default 1, or 100 for a flow model.")]
 Guidance = Annotated[float | None, typer.Option(help="For MiniT2I's flow models alone.")]
 Subject = Annotated[
     Path, typer.Argument(metavar="MODEL", help="A model, or a folder of images in the benchmark's layout.")
 ]
 Score = Annotated[bool, typer.Option(help="With --no-score, only write the images.")]
-CLIP = "hf-hub:timm/vit_large_patch14_clip_224.openai"
 DETECTOR = "facebook/mask2former-swin-small-coco-instance"
 
 
@@ -32,7 +40,7 @@ def sample(
     steps: Steps = None,
     guidance: Guidance = None,
     seed: Seed = 0,
-    out: Out = None,
+    out: SamplesOut = None,
     weights: WeightsOption = None,
 ) -> None:
     """Draw images into OUT/images/, with a captioned sheet of the first ones in OUT/grid.png."""
@@ -78,7 +86,7 @@ def geneval(
     prompts: Annotated[
         Path | None, typer.Option(help="GenEval's evaluation_metadata.jsonl. By default it is downloaded.")
     ] = None,
-    out: Out = None,
+    out: SamplesOut = None,
     score: Score = True,
     detector: Annotated[str, typer.Option(help="A Mask2Former of transformers, for COCO.")] = DETECTOR,
     clip: Annotated[str, typer.Option(help="The open_clip model that names colours.")] = CLIP,
@@ -104,7 +112,7 @@ def dpg(
     prompts: Annotated[
         Path | None, typer.Option(help="A table of item_id and prompt. By default, those of the questions.")
     ] = None,
-    out: Out = None,
+    out: SamplesOut = None,
     score: Score = True,
     answerer: Annotated[
         str, typer.Option(help="mplug, mplug:FOLDER, or a BLIP model of transformers as a stand-in.")

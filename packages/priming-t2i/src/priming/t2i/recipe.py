@@ -5,7 +5,7 @@ from typing import Self
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from priming.core.recipe import DataSettings, EvaluateSettings, PretrainSettings, Recipe
-from priming.core.settings import Settings
+from priming.core.settings import CLIP, Settings
 from priming.t2i.generator import Architecture
 
 
@@ -33,7 +33,7 @@ class TextPretrain(PretrainSettings):
 
 class TextEvaluate(EvaluateSettings):
     steps: PositiveInt | None = None
-    clip: str = "hf-hub:timm/vit_large_patch14_clip_224.openai"
+    clip: str = CLIP
     """The open_clip model of the CLIP score."""
 
 

@@ -5,7 +5,16 @@ from typing import Annotated
 
 import typer
 
-from priming.core.commands import Json, ModelArgument, Processes, Seed, Set, WeightsOption, task_app
+from priming.core.commands import (
+    Json,
+    ModelArgument,
+    Processes,
+    SamplesOut,
+    Seed,
+    Set,
+    WeightsOption,
+    task_app,
+)
 
 RECIPES = Path(__file__).parent / "recipes"
 app = task_app("priming.world.task:WorldTask", RECIPES, "Action-conditioned world models.")
@@ -29,7 +38,7 @@ def sample(
         typer.Option(min=0, help="Frames between returns to the truth; 0 for none. By default, as evaluate."),
     ] = None,
     seed: Seed = 0,
-    out: Annotated[Path | None, typer.Option(help="A new folder. By default, one under samples/.")] = None,
+    out: SamplesOut = None,
     weights: WeightsOption = None,
     guidance: Guidance = None,
     set_: Set = None,

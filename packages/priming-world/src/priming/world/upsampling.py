@@ -19,7 +19,7 @@ class Doubling(nn.ConvTranspose2d):
         summed = F.avg_pool2d(taps, 2, stride=1, divisor_override=1)
         self.weight, self.bias = nn.Parameter(summed.contiguous(), requires_grad=False), conv.bias
 
-    def forward(self, x: Tensor, *_: Any) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, *_: Any) -> Tensor:
         return super().forward(x)
 
 

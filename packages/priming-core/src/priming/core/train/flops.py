@@ -22,8 +22,9 @@ class AsOnGpu(TorchFunctionMode):
     """Gives meta tensors the autocast and the fused attention of a GPU, so that they take as much memory."""
 
     TYPES: Mapping[Callable[..., Any], torch.dtype] = {
-        **dict.fromkeys([F.conv2d, F.conv_transpose2d, F.linear], torch.bfloat16),
-        F.scaled_dot_product_attention: torch.bfloat16,
+        **dict.fromkeys(
+            [F.conv2d, F.conv_transpose2d, F.linear, F.scaled_dot_product_attention], torch.bfloat16
+        ),
         **dict.fromkeys([F.layer_norm, F.group_norm], torch.float32),
     }
 
@@ -72,7 +73,7 @@ class Ledger:
 
     def charge(self, times: float, work: Callable[[], object], rest: str = REST) -> None:
         """Run `work` once, and count it `times` times."""
-        owner = rest
+        owner, counted = rest, 0
         claimed: set[Any] = set()
 
         def switch(name: str, *_: Any) -> None:

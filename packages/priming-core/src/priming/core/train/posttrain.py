@@ -130,7 +130,8 @@ class Posttrain(Passes):
             return sums
 
         # Pair-RMS needs all groups at once. Scales known beforehand let large maps be held a part at a time.
-        parts, everything, scales = self._parts(), None, None
+        parts, everything = self._parts(), None
+        scales: Scales | None = None
         if self.last_sums is not None:
             scales = [root_means(self.real.example, each) for each in self.last_sums]
         elif s.scale == "pair-rms":
