@@ -1,6 +1,7 @@
 """Recipes as TOML: finding them, extending them, overriding them and checking them."""
 
 import difflib
+import re
 import tomllib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -14,6 +15,8 @@ Table = dict[str, Any]
 Checked = TypeVar("Checked", bound=BaseModel)
 PATH_KEYS = ("path", "cache", "init", "pretrained", "stats")
 """Settings whose text is a path. In a file it is relative to that file, and in `--set` to the shell."""
+MAX_BYTES = 2**20
+BACKSLASH = r"In double quotes, \ starts an escape. Put a Windows path in single quotes: 'C:\data\train'."
 
 
 def recipe_names(folder: Path) -> list[str]:
@@ -30,12 +33,16 @@ def read_recipe(name: str | Path, folder: Path, base: Path = Path(), seen: tuple
         raise UserError(f"There is no recipe {str(name)!r}. Give a TOML file, or one of: {names}.")
     if path in seen:
         raise UserError(f"The recipe {path} extends itself.")
+    if path.stat().st_size > MAX_BYTES:
+        raise UserError(f"{path} is not a recipe: it is over the limit of {MAX_BYTES:,} bytes.")
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
+        table = tomllib.loads(text)
     except UnicodeDecodeError:
         raise UserError(f"The recipe {path} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
-        raise UserError(f"The recipe {path} is not valid TOML: {error}.") from None
+        raise UserError(f"The recipe {path} is not valid TOML: {error}.{_hint(text, error)}") from None
+    _check_escapes(table, f"In the recipe {path}")
     table = _anchor(table, path.parent)
     if "extends" not in table:
         return table
@@ -52,7 +59,10 @@ def override(table: Table, assignments: Iterable[str]) -> Table:
         try:
             value = tomllib.loads(f"value = {text}")["value"]
         except tomllib.TOMLDecodeError:
+            if re.match(r'([\[{].*)?"[^"]*\\', text):
+                raise UserError(f"--set {assignment} is not valid TOML. {BACKSLASH}") from None
             value = {"True": True, "False": False}.get(text, text)
+        _check_escapes(value, "In --set", key)
         table = assign(table, key, value)
     return table
 
@@ -120,6 +130,30 @@ def without_paths(value: Any) -> Any:
         for key, item in value.items()
         if key not in paths or key == "pretrained"
     }
+
+
+def _hint(text: str, error: tomllib.TOMLDecodeError) -> str:
+    """The cause, if the line at fault shows one of the usual ones."""
+    number = re.search(r"at line (\d+)", str(error))
+    line = text.split("\n")[int(number[1]) - 1 if number else -1]
+    if re.search(r'"[^"]*\\', line):
+        return f" {BACKSLASH}"
+    if re.search("[\u2018\u2019\u201c-\u201e]", line):
+        return " That line has curly quotes. Use straight ones."
+    if unseen := re.search("[\xa0\u200b\u202f\u3000\ufeff]", line):
+        return f" That line has the invisible character U+{ord(unseen[0]):04X}. Type it again."
+    if re.search(r"=\s*-?\d+,\d", line):
+        return " Write numbers with a decimal point and no commas, such as 0.5 or 10000."
+    return ""
+
+
+def _check_escapes(value: Any, where: str, key: str = "") -> None:
+    r"""`"D:\train"` is valid TOML, with a tab in it. Only a description may hold such characters."""
+    if isinstance(value, dict | list):
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            _check_escapes(item, where, f"{key}.{name}".lstrip("."))
+    elif isinstance(value, str) and key != "description" and (found := re.search(r"[\x00-\x1f]", value)):
+        raise UserError(f"{where}, {key} holds the control character {found[0]!r}. {BACKSLASH}")
 
 
 def _is_path(key: str, value: Any) -> bool:

@@ -14,6 +14,16 @@ Columns = Mapping[str, Sequence[str]]
 """The names that each wanted column may have in a file, best first."""
 TABLES = (".csv", ".tsv", ".jsonl")
 CAPTION = ("caption", "text", "prompt")
+MAX_CAPTION = 100_000
+"""Characters in a caption or a prompt. It is under the limit that `csv` sets on a cell."""
+MAX_CAPTION_BYTES = 4 * MAX_CAPTION + 8
+"""No file of one caption is larger: a character takes up to 4 bytes, and there may be a BOM and a newline."""
+
+
+def check_length(text: str, what: object) -> str:
+    if len(text) > MAX_CAPTION:
+        raise _too_long(what)
+    return text
 
 
 def as_text(content: bytes, name: object) -> str:
@@ -32,6 +42,12 @@ def read_text(path: Path) -> str:
     return as_text(path.read_bytes(), path)
 
 
+def read_caption(path: Path) -> str:
+    if path.stat().st_size > MAX_CAPTION_BYTES:
+        raise _too_long(path)
+    return check_length(read_text(path).strip(), path)
+
+
 def read_json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each object, and the number of its line."""
     for number, line in enumerate(read_text(path).split("\n"), 1):
@@ -40,8 +56,9 @@ def read_json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
         try:
             record = json.loads(line)
             json.dumps(record, ensure_ascii=False).encode()  # JSON can spell half of a surrogate pair.
-        except ValueError as error:
-            raise UserError(f"Line {number} of {path} is not a whole JSON object ({error}).") from None
+        except (ValueError, RecursionError) as error:
+            hint = r" Write a path's \ as \\ or /." if "escape" in str(error) else ""
+            raise UserError(f"Line {number} of {path} is not a whole JSON object ({error}).{hint}") from None
         if not isinstance(record, dict):
             raise UserError(f"Line {number} of {path} must be a JSON object, in braces.")
         yield number, record
@@ -58,6 +75,7 @@ def read_table(path: Path, columns: Columns, optional: Sequence[str] = ()) -> It
             if isinstance(cells[name], list | dict | bool):
                 raise UserError(f"In line {number} of {path}, {name} must be one text.")
             found[column] = "" if cells[name] is None else str(cells[name]).strip()
+            check_length(found[column], f"In line {number} of {path}, {name}")
         yield found
 
 
@@ -70,9 +88,15 @@ def read_prompts(path: Path) -> list[str]:
         lines = [row["prompt"] for row in read_table(path, {"prompt": CAPTION[::-1]})]
     else:
         lines = read_text(path).split("\n")
+        for number, line in enumerate(lines, 1):
+            check_length(line.strip(), f"Line {number} of {path}")
     if not (prompts := [line.strip() for line in lines if line.strip()]):
         raise UserError(f"There are no prompts in {path}.")
     return prompts
+
+
+def _too_long(what: object, advice: str = "") -> UserError:
+    return UserError(f"{what} is over the limit of {MAX_CAPTION:,} characters for one text.{advice}")
 
 
 def _plain(name: str) -> str:
@@ -96,6 +120,9 @@ def _read_csv(path: Path, columns: Columns) -> Iterator[tuple[int, dict[str, Any
                 yield line, dict(zip(header, row + [""] * len(header), strict=False))
     except csv.Error as error:
         line = above + (reader.line_num if reader else 0)
+        if "field limit" in str(error):
+            where = f"line {line} of {path}" if line else f"the top of {path}"
+            raise _too_long(f"A cell at {where}", " Look for a quote that is never closed.") from None
         raise UserError(f"{path} is not valid CSV at line {line} ({error}). Check its quotes.") from None
 
 

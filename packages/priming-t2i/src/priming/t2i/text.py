@@ -17,6 +17,7 @@ from priming.core.errors import UserError
 from priming.core.local_folders import LOCAL, find_folder, name_folder
 from priming.core.settings import Settings
 from priming.t2i.pretrained import load_whole, loading
+from priming.t2i.tables import check_length
 
 BYTES = "bytes"
 """No network: a one-hot vector for each byte of UTF-8, and one for the end."""
@@ -100,6 +101,8 @@ class Tokeniser:
 
     def whole(self, captions: Sequence[str]) -> list[list[int]]:
         """Each caption's tokens, of which the last is the end token."""
+        for caption in captions:
+            check_length(caption, f"The text that starts {caption[:40]!r}")
         if self.settings.name == BYTES:
             return [[*caption.encode(), 256] for caption in captions]
         return self.vocabulary(list(captions), verbose=False)["input_ids"]

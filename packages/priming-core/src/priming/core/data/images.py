@@ -14,6 +14,9 @@ SUFFIXES = frozenset(
     # These cannot be read, but their owner should hear so.
     + ".heic .heif .jxl .dng .cr2 .cr3 .nef .arw .psd .svg .tga .exr".split()  # noqa: SIM905
 )
+MAX_PIXELS = 178_956_970
+"""Where Pillow refuses by default. Any library can turn that check off, for the whole process."""
+MAX_BYTES = 2**30
 UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -42,8 +45,23 @@ def looks_like_image(path: str) -> bool:
     try:
         with Image.open(path, formats=FORMATS):
             return True
-    except Exception:
-        return False
+    except Exception as error:
+        return isinstance(error, Image.DecompressionBombError)  # Its owner should hear of it.
+
+
+def open_image(file: Path | bytes, max_pixels: int = MAX_PIXELS) -> Image.Image:
+    """With only its header read. Past a limit, a `ValueError` says which."""
+    if (size := len(file) if isinstance(file, bytes) else file.stat().st_size) > MAX_BYTES:
+        raise ValueError(f"it has {size:,} bytes, over the limit of {MAX_BYTES:,} for an image")
+    too_large = f"it is over the limit of {max_pixels:,} pixels; scale it down"
+    try:
+        image = Image.open(BytesIO(file) if isinstance(file, bytes) else file, formats=FORMATS)
+    except Image.DecompressionBombError:
+        raise ValueError(too_large) from None
+    if image.width * image.height > max_pixels:
+        image.close()
+        raise ValueError(too_large)
+    return image
 
 
 def decode(file: Stored, size: int) -> Decoded:
@@ -51,7 +69,7 @@ def decode(file: Stored, size: int) -> Decoded:
     try:
         if isinstance(file, np.ndarray):
             return Decoded(np.asarray(_square(_rgb(Image.fromarray(file)), size)))
-        with Image.open(BytesIO(file) if isinstance(file, bytes) else file, formats=FORMATS) as opened:
+        with open_image(file) as opened:
             opened.draft(None, (2 * size, 2 * size))  # A large JPEG decodes faster at a fraction of its size.
             opened.load()
             image, (turn, damaged) = _rgb(opened), _orientation(opened)

@@ -12,7 +12,7 @@ from priming.core.data.folders import HELD_OUT, SPLIT, choose_split, entries, im
 from priming.core.data.image_cache import cache_images
 from priming.core.errors import UserError
 from priming.t2i.data.pairs import LAYOUTS, Pairs, caption_key, digest
-from priming.t2i.tables import CAPTION, TABLES, read_table, read_text
+from priming.t2i.tables import CAPTION, TABLES, read_caption, read_table
 
 COLUMNS = {"file": ("file_name", "filename", "file", "image", "image_path", "path"), "caption": CAPTION}
 
@@ -26,9 +26,12 @@ class Folder(Pairs):
         if not (names := list(image_names(self.root))):
             raise UserError(f"There are no images or .tar shards in {self.root}. {LAYOUTS}")
         captions, splits = _from_tables(path, self.root, names)
+        if not captions and not any(_sidecar(self.root / name) for name in names):
+            # A table may lie beside the folder that was given, as it does beside train/ and val/.
+            captions, splits = _from_tables(path.absolute().parent, self.root, names)
         if self.root == path:
             names = self._choose(names, splits, held_out)
-        found = {name: captions.get(name) or _beside(self.root / name) for name in names}
+        found = captions | _beside(self.root, [name for name in names if not captions.get(name)])
         self.files = [name for name in names if found[name]]
         if not self.files:
             raise UserError(f"None of the {len(names):,} images in {self.root} has a caption. {LAYOUTS}")
@@ -41,8 +44,11 @@ class Folder(Pairs):
     def _choose(self, names: list[str], splits: dict[str, str], held_out: bool) -> list[str]:
         """With no train/ folder, a `split` column or a folder such as val/ may still hold images out."""
         by_split: dict[str, list[str]] = {}
+        known = SPLIT.format(f"train|training|dev|{HELD_OUT}")
+        if odd := sorted(word for word in set(splits.values()) if word and not re.fullmatch(known, word)):
+            warn(f"Images of these splits train, as only val, dev and test are held out: {_some(odd)}")
         for name in names:
-            word = splits.get(name) or name.partition("/")[0] * ("/" in name)
+            word = splits.get(name, "").lower() or name.partition("/")[0] * ("/" in name)
             found = re.fullmatch(SPLIT.format(f"dev|{HELD_OUT}"), word)
             by_split.setdefault(word if found else "", []).append(name)
         if "" not in by_split or len(by_split) == 1:
@@ -67,11 +73,26 @@ class Folder(Pairs):
         return self.pixels[self.rows[index]]
 
 
-def _beside(image: Path) -> list[str]:
-    """From `photo.txt` or `photo.jpg.txt`."""
+def _beside(root: Path, names: list[str]) -> dict[str, list[str]]:
+    """The captions in `.txt` files. Faulty files are counted, so that they can all be mended at once."""
+    captions: dict[str, list[str]] = {}
+    faults = []
+    for name in names:
+        try:
+            caption = read_caption(file) if (file := _sidecar(root / name)) else ""
+            captions[name] = [caption] if caption else []
+        except UserError as error:
+            faults.append(str(error))
+    if faults:
+        rest = [f"There are faults in {len(faults) - 5:,} more caption files."] * (len(faults) > 5)
+        raise UserError("\n".join(faults[:5] + rest))
+    return captions
+
+
+def _sidecar(image: Path) -> Path | None:
+    """`photo.txt` or `photo.jpg.txt`."""
     files = [file for end in (".txt", ".TXT") for file in (Path(f"{image}{end}"), image.with_suffix(end))]
-    caption = next((read_text(file).strip() for file in files if file.is_file()), "")
-    return [caption] if caption else []
+    return next((file for file in files if file.is_file()), None)
 
 
 def _from_tables(top: Path, root: Path, names: list[str]) -> tuple[dict[str, list[str]], dict[str, str]]:

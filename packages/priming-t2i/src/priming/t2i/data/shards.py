@@ -4,6 +4,7 @@ A sample is then a seek away, so any process can read any part of a batch: shard
 resuming needs no position in a stream.
 """
 
+import io
 import os
 import tarfile
 import zlib
@@ -16,17 +17,17 @@ from filelock import FileLock
 from priming.core.console import progress, warn
 from priming.core.data.folders import BANNERS, choose_shards, entries, has_images
 from priming.core.data.image_cache import file_key
-from priming.core.data.images import SUFFIXES, decode
+from priming.core.data.images import MAX_BYTES, SUFFIXES, decode
 from priming.core.errors import UserError
 from priming.core.storage import atomic
 from priming.t2i.data.pairs import LAYOUTS, Pairs, caption_key, digest
-from priming.t2i.tables import as_text
+from priming.t2i.tables import MAX_CAPTION, MAX_CAPTION_BYTES, as_text
 
 SPAN = [("offset", "<u8"), ("size", "<u4")]
 RECORD = np.dtype([("image", SPAN), ("text", SPAN), ("key", "<u8"), ("crc", "<u4")])
 """`crc` is of the image's last bytes, which stand for its content without all of it being read."""
 DEPTH = 2
-MAX_CAPTION = 2**20
+MAX_HEADER = 2**20
 NAMED = 20
 
 
@@ -112,11 +113,21 @@ def _index(shard: Path, stored: Path) -> tuple[np.ndarray, str]:
         return arrays["records"], str(arrays["problem"])
 
 
+class _Bounded(io.BufferedReader):
+    """tarfile reads a long name or an extended header whole, whatever size the archive claims for it."""
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if size is None or not 0 <= size <= MAX_HEADER:
+            raise tarfile.ReadError(f"a header is over the limit of {MAX_HEADER:,} bytes")
+        return super().read(size)
+
+
 def _scan(shard: Path) -> tuple[np.ndarray, str]:
     images: dict[str, tuple[tuple[int, int], int]] = {}
     texts: dict[str, tuple[tuple[int, int], int]] = {}
     end, problems, stems = shard.stat().st_size, [], set()
-    with shard.open("rb") as file:
+    large: dict[str, str] = {}
+    with _Bounded(io.FileIO(shard)) as file:
         try:
             with tarfile.open(fileobj=file, mode="r:") as tar:
                 for member in tar:
@@ -126,12 +137,16 @@ def _scan(shard: Path) -> tuple[np.ndarray, str]:
                     if not member.isreg() or hidden or sum(span) > end or suffix not in (".txt", *SUFFIXES):
                         continue
                     stems.add(stem)
-                    if suffix != ".txt":
+                    if member.size > (MAX_CAPTION_BYTES if suffix == ".txt" else MAX_BYTES):
+                        large[stem] = member.name
+                    elif suffix != ".txt":
                         file.seek(max(span[0], sum(span) - 256))
                         images.setdefault(stem, (span, zlib.crc32(file.read(min(member.size, 256)))))
-                    elif member.size <= MAX_CAPTION:
+                    else:
                         file.seek(span[0])
-                        if caption := _caption(file.read(member.size)):
+                        if len(caption := _caption(file.read(member.size))) > MAX_CAPTION:
+                            large[stem] = member.name
+                        elif caption:
                             texts[stem] = (span, caption_key(caption))
                 file.seek(tar.offset)
                 if file.read(512) != bytes(512):  # tarfile takes a broken header for the end.
@@ -139,7 +154,12 @@ def _scan(shard: Path) -> tuple[np.ndarray, str]:
         except tarfile.TarError as error:
             problems.append(f"it is cut off, damaged or compressed ({error}); only whole pairs are used")
     records = [(span, *texts[stem], crc) for stem, (span, crc) in images.items() if stem in texts]
-    if lone := len(stems) - len(records):
+    if large:
+        problems.append(
+            f"{len(large):,} samples are over the limit of {MAX_BYTES:,} bytes for an image or "
+            f"{MAX_CAPTION:,} characters for a caption, and are left out, such as {min(large.values())!r}"
+        )
+    if lone := len(stems - (images.keys() & texts.keys()) - large.keys()):
         problems.append(f"{lone:,} samples lack an image or a UTF-8 .txt caption, and are left out")
     return np.array(records, RECORD), "; ".join(problems)
 

@@ -7,10 +7,12 @@ from pathlib import Path
 from priming.core.errors import UserError
 from priming.world.episodes.source import (
     IRASIM,
+    MAX_ACTIONS,
     Damaged,
     Episode,
     Recording,
     Source,
+    check_size,
     inside,
     reading,
     size_of,
@@ -41,6 +43,7 @@ def open_source(root: Path, camera: str | None) -> Source:
 
 
 def _annotation(root: Path, file: Path, camera: int) -> tuple[dict, Path]:
+    check_size("its annotation", file.stat().st_size, MAX_ACTIONS)
     annotation = json.loads(file.read_bytes())
     if camera >= len(annotation["videos"]):
         raise Damaged(f"it has no camera {camera}")

@@ -1,11 +1,24 @@
 """DriftWorld's layout: `NAME.mp4` beside `NAME.npz`, in a folder for each split or in one for all."""
 
+import math
 from functools import partial
 from pathlib import Path
+from zipfile import ZipFile
 
-import numpy as np
+from numpy.lib import format as npy
 
-from priming.world.episodes.source import NPZ, VALIDATION, Damaged, Episode, Recording, Source, size_of, stamp
+from priming.world.episodes.source import (
+    MAX_ACTIONS,
+    NPZ,
+    VALIDATION,
+    Damaged,
+    Episode,
+    Recording,
+    Source,
+    check_size,
+    size_of,
+    stamp,
+)
 from priming.world.episodes.video import read_video
 
 KEYS = ("arr_0", "actions", "action")
@@ -42,8 +55,17 @@ def _files(folder: Path, suffix: str) -> dict[str, Path]:
 def _read(video: Path, array: Path) -> Recording:
     if not array.is_file():
         raise Damaged(f"its actions, {array.name}, are missing")
-    with np.load(array) as file:
-        keys = [key for key in KEYS if key in file] or file.files
+    with ZipFile(array) as archive:
+        members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+        keys = [key for key in KEYS if key in members] or list(members)
         if not keys or (len(keys) > 1 and keys[0] not in KEYS):
             raise Damaged(f"{array.name} has no array called {' or '.join(KEYS)}")
-        return Recording(file[keys[0]], read_video(video))
+        what = f"the array in {array.name}"
+        check_size(what, members[keys[0]].file_size, MAX_ACTIONS)
+        with archive.open(members[keys[0]]) as file:
+            # NumPy allocates what the header claims, before it reads any of it.
+            header = npy.read_array_header_1_0 if npy.read_magic(file)[0] == 1 else npy.read_array_header_2_0
+            shape, _, dtype = header(file)
+            check_size(what, math.prod(shape) * max(dtype.itemsize, 1), MAX_ACTIONS)
+            file.seek(0)
+            return Recording(npy.read_array(file), read_video(video))

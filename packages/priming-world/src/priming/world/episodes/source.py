@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from io import BytesIO
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
 
-from priming.core.data.images import FORMATS
+from priming.core.data.images import open_image
 from priming.core.errors import UserError
 
 NPZ, IRASIM, RT1_FIELDS = "npz files", "IRASim annotations", "RT-1's RLDS fields"
@@ -17,6 +15,10 @@ JOINED = ", joined from "
 """In the origin of actions that are several fields, in the order of their names."""
 VALIDATION = ("val", "validation", "valid", "eval", "test")
 """The first of these splits that the data has is held out. None of them ever trains."""
+MAX_FRAME = 8192 * 8192
+"""Pixels in one frame."""
+MAX_ACTIONS = 2**28
+"""Bytes of an episode's array of actions, or of the annotation that holds them."""
 
 
 class Damaged(Exception):
@@ -83,6 +85,11 @@ def stamp(*files: Path, extra: Any = None) -> str:
     return repr([extra, *(s and (s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in found)])
 
 
+def check_size(what: str, size: int, limit: int, unit: str = "bytes") -> None:
+    if size > limit:
+        raise Damaged(f"{what} has {size:,} {unit}, over the limit of {limit:,}")
+
+
 def size_of(file: Path) -> int | None:
     return file.stat().st_size if file.is_file() else None
 
@@ -108,6 +115,6 @@ def pick_camera(cameras: Sequence[str], wanted: str | None, where: Path) -> str:
 
 def decode_images(images: Iterable[bytes | memoryview]) -> Iterator[np.ndarray]:
     for image in images:
-        with reading(), Image.open(BytesIO(image), formats=FORMATS) as opened:
+        with reading(), open_image(bytes(image), MAX_FRAME) as opened:
             frame = np.asarray(opened.convert("RGB"))
         yield frame

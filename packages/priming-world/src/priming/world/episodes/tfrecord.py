@@ -8,10 +8,12 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
-from priming.world.episodes.source import Damaged
+from priming.world.episodes.source import Damaged, check_size
 
 HEADER = struct.Struct("<QI")
 FOOTER = 4
+MAX_RECORD = 2**31
+"""No protocol buffer is larger."""
 
 
 def checksum(data: bytes) -> int:
@@ -33,6 +35,7 @@ def records(file: Path) -> Iterator[tuple[int, int]]:
 
 def read_example(file: Path, offset: int, length: int) -> dict[str, memoryview]:
     """Each feature of a record, still encoded; see `values`."""
+    check_size("its record", length, MAX_RECORD)
     with file.open("rb") as stream:
         stream.seek(offset)
         payload, crc = stream.read(length), int.from_bytes(stream.read(FOOTER), "little")

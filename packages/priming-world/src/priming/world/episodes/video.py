@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from priming.core.errors import UserError
-from priming.world.episodes.source import Damaged, stamp
+from priming.world.episodes.source import MAX_FRAME, Damaged, check_size, stamp
 
 PATIENCE = 60.0
 """Seconds that one frame may take."""
@@ -47,6 +47,7 @@ class Decoder:
         try:
             answer = json.loads(self.answers.readline())
             if "shape" in answer:
+                check_size("a frame of its video", math.prod(answer["shape"][:2]), MAX_FRAME, "pixels")
                 pixels = self.answers.read(math.prod(answer["shape"]))
                 return np.frombuffer(pixels, np.uint8).reshape(answer["shape"])
         except ValueError:
