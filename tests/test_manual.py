@@ -69,7 +69,8 @@ def test_commands(page, priming):
         write_files(Path(name), pairs(range(0, 250, 25)))
     write_pairs(Path("episodes"), [8, 8])
     if "runs/mine" in page.read_text(encoding="utf-8"):
-        priming("imagenet", "train", "--recipe=tiny", *SHORT, "--data=photos", "--out=runs/mine")
+        means = "--set=posttrain.encoders.1.readouts=['mean']"
+        priming("imagenet", "train", "--recipe=tiny", *SHORT, means, "--data=photos", "--out=runs/mine")
     app = typer.main.get_command(build_app())
     for task, verb, *rest in commands(page):
         options = app.commands[task].commands[verb].make_context(verb, list(rest)).params

@@ -23,6 +23,10 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
+def first_few(names: list[str]) -> str:
+    return ", ".join(names[:12]) + ", ..." * (len(names) > 12)
+
+
 def say(text: str, style: str | None = None) -> None:
     """Print once, however many processes there are."""
     if _leads():

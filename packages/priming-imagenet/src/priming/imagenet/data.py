@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from priming.core.console import say, warn
+from priming.core.console import first_few, say, warn
 from priming.core.data import fashion
 from priming.core.data.dataset import Batch, Dataset
 from priming.core.data.folders import BANNERS, has_images
@@ -80,9 +80,9 @@ def open_images(path: Path, size: int, held_out: bool, cache: Path | None) -> La
     present, labels = np.unique(listing.labels[usable], return_inverse=True)
     classes = [listing.classes[label] for label in present]
     if empty := sorted({*listing.classes, *listing.folders} - {*classes}):
-        warn(f"These hold no usable image, and are not classes: {_some(empty)}")
+        warn(f"These hold no usable image, and are not classes: {first_few(empty)}")
     if len(classes) > 1:
-        say(f"{len(classes):,} classes in {listing.name}: {_some(classes)}")
+        say(f"{len(classes):,} classes in {listing.name}: {first_few(classes)}")
     content = checksums[usable].tobytes()
     return LabelledImages(listing.name, listing.held_out, classes, labels, pixels, rows[usable], content)
 
@@ -91,7 +91,3 @@ def blank_images(name: str, classes: list[str], labels: np.ndarray, size: int) -
     """A data set's outline, in which every image is black."""
     pixels = np.zeros((1, size, size, 3), np.uint8)
     return LabelledImages(name, False, classes, labels, pixels, np.zeros(len(labels), np.uint8), b"")
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:12]) + ", ..." * (len(names) > 12)

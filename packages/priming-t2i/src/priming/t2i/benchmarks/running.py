@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from priming.core.console import printable, progress, say
-from priming.core.data.images import FORMATS
+from priming.core.data.images import open_image
 from priming.core.distributed import pick_device
 from priming.core.errors import UserError
 from priming.core.pictures import to_picture
@@ -91,7 +90,7 @@ def save_image(path: Path, image: Tensor) -> None:
 def read_image(path: Path) -> np.ndarray:
     """uint8 `[height, width, 3]`."""
     try:
-        with Image.open(path, formats=FORMATS) as image:
+        with open_image(path) as image:
             return np.array(image.convert("RGB"))
     except Exception as error:  # Pillow's decoders raise all sorts on damaged files.
         raise UserError(f"{path} cannot be read ({error}), so there is no score.") from None

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from priming.core.console import warn
+from priming.core.console import first_few, warn
 from priming.core.data.folders import HELD_OUT, SPLIT, choose_split, entries, image_names, portable
 from priming.core.data.image_cache import cache_images
 from priming.core.errors import UserError
@@ -36,7 +36,9 @@ class Folder(Pairs):
         if not self.files:
             raise UserError(f"None of the {len(names):,} images in {self.root} has a caption. {LAYOUTS}")
         if bare := [name for name in names if not found[name]]:
-            warn(f"{len(bare):,} of {len(names):,} images have no caption, and are left out: {_some(bare)}")
+            warn(
+                f"{len(bare):,} of {len(names):,} images have no caption, and are left out: {first_few(bare)}"
+            )
         self.captions = [caption for name in self.files for caption in found[name]]
         self.owners = np.arange(len(self.files)).repeat([len(found[name]) for name in self.files])
         self.keys = np.array([caption_key(caption) for caption in self.captions], np.uint64)
@@ -46,7 +48,7 @@ class Folder(Pairs):
         by_split: dict[str, list[str]] = {}
         known = SPLIT.format(f"train|training|dev|{HELD_OUT}")
         if odd := sorted(word for word in set(splits.values()) if word and not re.fullmatch(known, word)):
-            warn(f"Images of these splits train, as only val, dev and test are held out: {_some(odd)}")
+            warn(f"Images of these splits train, as only val, dev and test are held out: {first_few(odd)}")
         for name in names:
             word = splits.get(name, "").lower() or name.partition("/")[0] * ("/" in name)
             found = re.fullmatch(SPLIT.format(f"dev|{HELD_OUT}"), word)
@@ -113,14 +115,10 @@ def _from_tables(top: Path, root: Path, names: list[str]) -> tuple[dict[str, lis
             elif top == root or not Path(file).is_file():  # Otherwise it is of another split.
                 strays.append(row["file"])
         if strays:
-            warn(f"{len(strays):,} rows of {table} name no image in its folder: {_some(strays)}")
+            warn(f"{len(strays):,} rows of {table} name no image in its folder: {first_few(strays)}")
     return captions, splits
 
 
 def _tables(folder: Path) -> Iterator[Path]:
     wanted = [f"metadata{suffix}" for suffix in TABLES]
     return iter(sorted(Path(entry.path) for entry in entries(folder) if entry.name.lower() in wanted))
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(map(repr, names[:5])) + ", ..." * (len(names) > 5)
