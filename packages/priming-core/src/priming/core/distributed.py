@@ -1,6 +1,7 @@
 """Work shared among the processes that torchrun starts. Alone, every function here does the obvious."""
 
 import os
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -71,15 +72,37 @@ def check_visible(device: torch.device, processes: int) -> None:
 
 
 @contextmanager
+def explained_failures() -> Iterator[None]:
+    """Running out of memory and losing another process are not bugs, so they need no traceback."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        detail = str(error).partition("\n")[0] or type(error).__name__
+        # PyTorch has no types for the errors of its CPU allocator and of Gloo.
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in detail:
+            raise UserError(
+                "This job ran out of memory. Free some, or use a lower micro_batch or a smaller model. "
+                f"Training resumes from its newest checkpoint.\n{detail}"
+            ) from None
+        if isinstance(error, dist.DistError) or "gloo/transport" in detail.replace("\\", "/"):
+            raise UserError(
+                f"Process {os.environ.get('RANK', 0)} cannot reach the job's other processes. If one has "
+                f"stopped, its output says why. Training resumes from its newest checkpoint.\n{detail}"
+            ) from None
+        raise
+
+
+@contextmanager
 def process_group(device: torch.device) -> Iterator[None]:
     """Join torchrun's other processes, if there are any and the caller has not done so."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    if not under_torchrun() or dist.is_initialized():
+    with explained_failures():
+        if not under_torchrun() or dist.is_initialized():
+            yield
+            return
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
         yield
-        return
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    yield
     # Not after an error: the others may be waiting in a collective, and NCCL would wait for them in turn.
     dist.destroy_process_group()
 
@@ -96,6 +119,14 @@ def launch(processes: int, arguments: list[str]) -> int:
         run.run(run.parse_args([*options, "--", sys.executable, "-m", "priming.core", *arguments]))
     except SignalException as stop:
         return 128 + stop.sigval
-    except ChildFailedError:  # The process that failed has said why.
-        return 1
+    except ChildFailedError as error:
+        for number, failure in error.failures.items():
+            if failure.exitcode < 0 and failure.exitcode != -signal.SIGTERM:  # That is torchrun's own.
+                hint = ", which is also how the system ends one when memory runs out"
+                raise UserError(
+                    f"Process {number} was killed by {failure.signal_name()}"
+                    f"{hint * (failure.signal_name() == 'SIGKILL')}. "
+                    "Training resumes from its newest checkpoint."
+                ) from None
+        return 1  # The process that failed has said why.
     return 0
