@@ -23,6 +23,7 @@ from priming.core.console import progress, warn
 from priming.core.data.images import Stored, decode
 from priming.core.data.prefetch import prefetch
 from priming.core.errors import UserError
+from priming.core.storage import writing
 
 VERSION = 1
 RECORD = np.dtype([("key", "<u8"), ("crc", "<u4")])
@@ -121,6 +122,7 @@ def _append(folder: Path, images: Iterable[tuple[int, str, Stored]], count: int,
     odd: list[str] = []
     records: list[tuple[int, int]] = []
     with (
+        writing(folder),
         (folder / "pixels").open("ab") as pixels,
         (folder / "index").open("ab") as index,
         progress("Reading images", count) as advance,

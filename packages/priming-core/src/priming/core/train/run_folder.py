@@ -13,7 +13,7 @@ from priming.core.console import warn
 from priming.core.errors import UserError
 from priming.core.recipe import STAGES, Recipe
 from priming.core.recipe_files import flatten, validate
-from priming.core.storage import DamagedFile, load_tree, save_tree, write_text
+from priming.core.storage import DamagedFile, load_tree, remove_partial, save_tree, write_text
 
 CHECKPOINT = re.compile(r"(pretrain|posttrain)-(\d+)\.safetensors")
 HEADER = "# A Priming run, with every setting resolved. `--recipe` accepts this file.\n"
@@ -29,6 +29,7 @@ def is_run_recipe(file: Path) -> bool:
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._damaged: set[Path] = set()
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -60,6 +61,7 @@ class RunFolder:
                     raise DamagedFile(f"{path} is not a Priming checkpoint.")
             except DamagedFile as error:
                 damaged.append(str(error))
+                self._damaged.add(path)
                 continue
             for message in damaged:
                 warn(f"{message} An older checkpoint is used.")
@@ -99,13 +101,19 @@ class RunFolder:
             raise self._different("; ".join(changes[:4]) + (", and more" if len(changes) > 4 else ""), alike)
 
     def write_recipe(self, recipe: Recipe) -> None:
+        """A job's first write, once the folder is known to be its own. It clears up after a killed one."""
+        for name in ("checkpoints", "model", "samples"):
+            remove_partial(self.path / name)
         write_text(self.path / "recipe.toml", HEADER + tomli_w.dumps(recipe.to_table()))
 
     def save(self, stage: str, step: int, tree: dict[str, Any]) -> None:
         """Write a checkpoint. The one before it, stage 1's last, and those that `tree["kept"]` names stay."""
-        save_tree(self.path / "checkpoints" / f"{stage}-{step:08d}.safetensors", tree)
+        path = self.path / "checkpoints" / f"{stage}-{step:08d}.safetensors"
+        save_tree(path, tree)
+        self._damaged.discard(path)
         earlier = {at: file for at, file in self.checkpoints().items() if at < (STAGES.index(stage), step)}
-        kept = {max(earlier, default=None), max((at for at in earlier if at[0] == 0), default=None)}
+        whole = [at for at, file in earlier.items() if file not in self._damaged]
+        kept = {max(whole, default=None), max((at for at in whole if at[0] == 0), default=None)}
         for at, file in earlier.items():
             if at not in kept and [STAGES[at[0]], at[1]] not in tree["kept"]:
                 file.unlink()
