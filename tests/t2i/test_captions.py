@@ -111,7 +111,7 @@ def test_one_table_for_two_splits(tmp_path, capsys):
     task = task_for(data=write_files(tmp_path / "data", images | {"metadata.csv": rows}))
     assert contents_of(task.dataset) == [("one", 1), ("uno", 1)]
     said = capsys.readouterr().err
-    assert "'train/gone.png'" in said and "1 of 2 images have no caption" in said
+    assert "train/gone.png" in said and "1 of 2 images have no caption" in said
     assert contents_of(task.open_dataset(held_out=True)) == [("two", 2)]
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from priming.core.recipe import STAGES
-from priming.core.storage import atomic, write_text
+from priming.core.storage import atomic, write_text, writing
 from priming.core.train.dashboards import Log
 
 POINTS = 200
@@ -71,7 +71,7 @@ def headline(figures: dict[str, float]) -> str:
 
 
 def _append(path: Path, record: dict[str, Any]) -> None:
-    with path.open("a", encoding="utf-8") as file:
+    with writing(path), path.open("a", encoding="utf-8") as file:
         file.write(json.dumps(record) + "\n")
 
 
