@@ -110,7 +110,7 @@ def test_a_split_column_as_people_type_it(tmp_path, capsys):
     rows = "file_name,text,split\n1.png,a,Train\n2.png,b,Val\n3.png,c,val\n4.png,d,holdout"
     data = write_files(tmp_path / "g", {f"{n}.png": png(n) for n in range(1, 5)} | {"metadata.csv": rows})
     assert [Folder(data, held_out).captions for held_out in (False, True)] == [["a", "d"], ["b", "c"]]
-    assert "held out: 'holdout'\n" in capsys.readouterr().err
+    assert "held out: holdout\n" in capsys.readouterr().err
 
 
 def claiming(width, height):

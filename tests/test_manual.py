@@ -83,7 +83,7 @@ def test_commands(page, priming):
         else:
             priming(task, verb, *rest, *["--num=8", "--probes=2", "--rank=2"] * (verb == "align"))
     if page.name == "sharing.md":
-        exec(*blocks(page, "python"), scope := {"size": 16})
+        exec(blocks(page, "python")[0].replace("size = 64", "size = 16"), scope := {})
         assert scope["images"].shape == (4, 3, 16, 16)
 
 

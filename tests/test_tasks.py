@@ -2,6 +2,7 @@
 
 import json
 import pkgutil
+import shutil
 import sys
 import zipfile
 from pathlib import Path
@@ -12,7 +13,11 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map
 
+from priming.core import actions
+from priming.core.recipe_files import override, without_paths
 from priming.core.testing import check_task
+from priming.imagenet.cli import RECIPES
+from priming.imagenet.task import ImageTask
 from support import ROOT, metrics_of, run_tiny, write_images
 
 ONE_UPDATE = ("--recipe=tiny", "--set=pretrain.steps=2", "--set=posttrain.steps=1", "--out=run")
@@ -82,10 +87,29 @@ def test_dashboards_get_the_runs_figures(tmp_path, monkeypatch):
     losses = [line["loss"] for line in metrics_of(run)[:3]]
     events = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("pretrain/loss")
     assert [event.value for event in events] == pytest.approx(losses)
-    logged = wandb.init().__enter__().log.call_args_list
+    logged = wandb.init().log.call_args_list
     assert [call.args[0]["pretrain/loss"] for call in logged[:3]] == pytest.approx(losses)
+    shutil.copytree(run / "model", "theirs")
+    request = actions.Request("posttrain", None, None, None, [], Path("theirs"))
+    assert not actions.plan_run(ImageTask, RECIPES, request)[0].recipe.trackers
 
 
 def test_a_missing_dashboard_stops_the_run_at_once(command, monkeypatch):
     monkeypatch.setattr("priming.core.train.dashboards.find_spec", lambda name: None)
     assert "pip install wandb" in command("train", *ONE_UPDATE, "--set=trackers=['wandb']", status=1).err
+
+
+def test_a_plugins_options_reach_it_as_typed_and_are_shared_without_folders():
+    table = override({}, ["a.options={init='zeros', mask='/home/me/m.npy'}", "a.options.cache=all"])
+    assert table["a"]["options"] == {"init": "zeros", "mask": "/home/me/m.npy", "cache": "all"}
+    assert without_paths(table)["a"]["options"] == {"init": "zeros", "mask": "m.npy", "cache": "all"}
+
+
+def test_the_example_takes_your_own_data_and_samples_without_it(priming):
+    np.savez("mine.npz", actions=np.random.default_rng(0).normal(size=(50, 4, 3)), goals=np.arange(50) % 5)
+    priming("motion", "train", *ONE_UPDATE, "--data=mine.npz")
+    priming("motion", "export", "run", "--out=shared", "--num=8")
+    priming("motion", "sample", "shared", "--num=7", "--out=drawn")
+    assert np.load("drawn/samples.npy").shape == (7, 4, 3)
+    Path("mine.csv").write_text("1,2")
+    assert "must be an .npz" in priming("motion", "train", "--data=mine.csv", status=1).err

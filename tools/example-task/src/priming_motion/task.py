@@ -27,13 +27,12 @@ class MotionRecipe(Recipe):
 
 
 class Motions(Dataset):
-    """Every fifth sequence is held out. `groups` numbers the goals from 0."""
+    """Every fifth sequence of each goal is held out. `groups` numbers the goals from 0."""
 
     def __init__(self, name, actions, goals, held_out):
-        rows, (labels, groups) = (
-            (np.arange(len(goals)) % 5 == 0) == held_out,
-            np.unique(goals, return_inverse=True),
-        )
+        labels, groups = np.unique(goals, return_inverse=True)
+        late = np.concatenate([np.flatnonzero(groups == group)[4::5] for group in range(len(labels))])
+        rows = np.isin(np.arange(len(groups)), late) == held_out
         self.name, self.held_out, self.goals = name, held_out, labels.tolist()
         self.actions, self.groups = actions[rows].astype(np.float32), groups[rows]
         self.fingerprint = str(zlib.crc32(self.actions.tobytes() + self.groups.tobytes()))
@@ -75,27 +74,33 @@ class MotionTask(Task):
     def open_dataset(self, held_out):
         if not (path := self.data_path()):
             return Motions("detours", *detours(), held_out)
-        with np.load(path) as file:
-            actions, goals = file.get("actions"), file.get("goals")
+        try:
+            with np.load(path) as file:
+                actions, goals = file["actions"], file["goals"]
+        except (ValueError, TypeError, KeyError):
+            actions = goals = None
         if np.ndim(actions) != 3 or np.shape(goals) != (len(actions),):
-            raise UserError(f"{path} must hold actions [sequences, time, columns] and goals [sequences].")
+            raise UserError(f"{path} must be an .npz of actions [n, time, columns] and goals [n].")
         return Motions(str(path), actions, goals, held_out)
 
     def describe(self):
         return {"shape": list(self.dataset.actions.shape[1:]), "goals": self.dataset.goals}
 
     def samples_like(self, model, real, num, seed, rows):
-        data = real or self.dataset
-        if data.goals != model.config["goals"]:
-            raise UserError(f"{data.name} has other goals than the model.")
-        goals = torch.from_numpy(np.resize(data.groups, num)[rows]).to(model.device)
+        if real is None:
+            goals = np.arange(len(model.config["goals"]))
+        elif real.goals == model.config["goals"]:
+            goals = real.groups[real.subset(0, num)]
+        else:
+            raise UserError(f"{real.name} has other goals than the model.")
+        goals = torch.from_numpy(np.resize(goals, num)[rows]).to(model.device)
         yield model.generate(goals, Draws((seed,), rows, model.device))
 
     def preview(self, model, path):
         shown = (
             next(self.samples_like(model, None, 90, 0, range(90))).cpu()
             if model
-            else self.dataset.actions[:90]
+            else self.dataset.actions[self.dataset.subset(0, 90)]
         )
         figure = Figure(figsize=(4, 4))
         figure.subplots().plot(shown[..., 0].T, shown[..., -1].T, linewidth=0.5)

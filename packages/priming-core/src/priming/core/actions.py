@@ -11,7 +11,7 @@ from priming.core import distributed
 from priming.core.console import say
 from priming.core.downloads import locate_model
 from priming.core.errors import UserError
-from priming.core.recipe_files import assign, override, read_recipe, validate
+from priming.core.recipe_files import assign, override, read_recipe, validate, without_paths
 from priming.core.sampling import claim_folder
 from priming.core.snapshot import is_foreign
 from priming.core.storage import atomic, checksum
@@ -132,8 +132,8 @@ def sample(
     """For a task with no `sample` of its own."""
     model = kind.model_type.load(source, weights)
     task = task_of(kind, source, model.config, data, [])
-    real = task.open_dataset(held_out=True)
-    record = {"model": checksum(model.generator.state_dict()), "data": real.fingerprint}
+    real = task.open_dataset(held_out=True) if data else None
+    record = {"model": checksum(model.generator.state_dict()), "data": real and real.fingerprint}
     out = claim_folder(out, record | {"num": num, "seed": seed})
     batches = task.samples_like(model.to(task.device), real, num, seed, range(num))
     with atomic(out / "samples.npy") as temporary, temporary.open("wb") as file:
@@ -159,7 +159,8 @@ def format_recipe(kind: type[Task], recipes: Path, name: str) -> str:
 
 def recipe_of(source: Path, config: dict[str, Any], data: Path | None) -> dict[str, Any]:
     """A model's recipe. Paths are not stored with a model, so they come from the run folder around it."""
-    table = config["recipe"]
+    # A model may be anyone's, so it does not choose what is read here, or where figures are sent.
+    table = without_paths(config["recipe"]) | {"trackers": []}
     path = source.expanduser().resolve()
     folder = path.parent if path.is_file() else path
     file = (folder.parent if folder.name in ("model", "checkpoints") else folder) / "recipe.toml"

@@ -66,9 +66,7 @@ def task_app(task_class: str, recipes_folder: Path, description: str) -> typer.T
         num: Annotated[int, typer.Option(min=1, help="Samples in all.")] = 100,
         seed: Seed = 0,
         out: SamplesOut = None,
-        data: Annotated[
-            Path | None, typer.Option(help="Gives the conditions. By default, the run's own.")
-        ] = None,
+        data: Annotated[Path | None, typer.Option(help="Data to take the conditions from.")] = None,
         weights: WeightsOption = None,
     ) -> None:
         """Draw samples into OUT/samples.npy, with the task's picture of the model in OUT/grid.png."""

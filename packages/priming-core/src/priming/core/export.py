@@ -22,24 +22,27 @@ PROGRAM = "generator.pt2"
 def export(
     kind: type[Task], source: Path, out: Path, data: Path | None, num: int | None, score: bool, program: bool
 ) -> None:
-    """The folder appears whole or not at all."""
+    """Nothing appears in `out` until all of it has been written."""
     out = out.expanduser().resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} is not an empty folder. Nothing was changed. Use another --out.")
     snapshot, model, scores = kind.model_type.snapshot(source), kind.model_type.load(source), None
+    model.config = snapshot.config  # A run that is still going may have saved between the two readings.
+    model.generator.load_state_dict(snapshot.weights[model.weights])
     if score:
         try:
             task = task_of(kind, source, model.config, data, [f"evaluate.num={num}"] * bool(num))
             scores = task.scorer(model).score_model(model.to(task.device), [0])
         except UserError as error:
             raise UserError(f"{error}\nTo export without scores, add --no-score.") from None
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out.parent, prefix=".export-") as temporary:
+    out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=out, prefix=".export-") as temporary:
         snapshot.save(folder := Path(temporary, "model"))
         write_text(folder / "README.md", model_card(model, scores))
         if program:
             torch.export.save(_without_sources(trace(model.cpu())), folder / PROGRAM)
-        folder.replace(out)
+        for file in folder.iterdir():
+            file.replace(out / file.name)
     say(f"Wrote {out}. To publish it: hf upload OWNER/NAME FOLDER")
 
 
@@ -52,8 +55,9 @@ def trace(model: Model) -> torch.export.ExportedProgram:
 
 def _without_sources(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
     """Each operation notes the file that it came from, which would name the user's folders."""
-    for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)
     return program
 
 

@@ -72,7 +72,8 @@ def assign(table: Table, key: str, value: Any) -> Table:
 
     def put(old: Any, parts: list[str]) -> Any:
         if not parts:
-            return _merge(old, _anchor(value, Path(), key.rpartition(".")[2]))
+            name = "options" if ".options." in key else key.rpartition(".")[2]
+            return _merge(old, _anchor(value, Path(), name))
         part, rest = parts[0], parts[1:]
         if isinstance(old, list):
             if not part.isdecimal() or int(part) >= len(old):
@@ -118,15 +119,18 @@ def flatten(table: Table, prefix: str = "") -> Table:
     return flat
 
 
-def without_paths(value: Any) -> Any:
-    """A table that names no folder of this machine. Of a weights file, the name stays."""
+def without_paths(value: Any, in_options: bool = False) -> Any:
+    """A table that names no folder of this machine. Of a weights file, the name stays.
+
+    Any of a plug-in's options may be a path, so each text there loses what comes before its last slash.
+    """
     if isinstance(value, list):
-        return [without_paths(item) for item in value]
+        return [without_paths(item, in_options) for item in value]
     if not isinstance(value, dict):
-        return value
-    paths = {key for key, item in value.items() if _is_path(key, item)}
+        return re.split(r"[/\\]", value.rstrip("/\\"))[-1] if in_options and isinstance(value, str) else value
+    paths = {key for key, item in value.items() if _is_path(key, item) and not in_options}
     return {
-        key: Path(item).name if key in paths else without_paths(item)
+        key: Path(item).name if key in paths else without_paths(item, in_options or key == "options")
         for key, item in value.items()
         if key not in paths or key == "pretrained"
     }
@@ -170,6 +174,8 @@ def _merge(old: Any, new: Any) -> Any:
 
 
 def _anchor(value: Any, base: Path, key: str = "") -> Any:
+    if key == "options":  # A plug-in's own, whatever they are called.
+        return value
     if isinstance(value, dict):
         return {name: _anchor(item, base, name) for name, item in value.items()}
     if isinstance(value, list):

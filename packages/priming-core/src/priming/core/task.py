@@ -197,7 +197,7 @@ class Task(ABC, Generic[R, D, M]):
     def samples_like(self, model: M, real: D | None, num: int, seed: int, rows: range) -> Iterator[Tensor]:
         """In batches, those `rows` of `num` generated images whose conditions are distributed like `real`'s.
 
-        There is no `real` where only its statistics are at hand.
+        There is no `real` where only its statistics are at hand, or for `sample` without `--data`.
         """
 
     @property

@@ -48,6 +48,10 @@ def check_task(name: str, folder: Path) -> None:
     cut = train("cut", "--set=pretrain.micro_batch=3", "--set=posttrain.micro_batch=3")[1]
     torch.testing.assert_close(cut, norms, rtol=0.02, atol=0)
 
+    run("pretrain", *SHORT.split(), "--out", folder / "apart")
+    run("posttrain", *SHORT.split(), "--init", folder / "apart", "--out", folder / "apart")
+    torch.testing.assert_close(Snapshot.load(folder / "apart", name).weights, whole.weights, rtol=0, atol=0)
+
     plan = json.loads(run("plan", *SHORT.split(), "--json"))
     stored = sum(x.numel() for x in whole.weights["online"].values())
     assert 0 < plan["parameters"] <= stored and plan["total_flops"] > 0, "the plan does not fit the model"

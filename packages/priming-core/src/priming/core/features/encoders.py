@@ -111,7 +111,9 @@ class EncoderSettings(Settings):
     def build(self, device: torch.device = CPU, bf16: bool = False) -> Encoder:
         """With `bf16`, the encoder is for use under autocast alone. On the meta device, nothing is loaded."""
         options = self.model_dump(exclude={"name", "pretrained", "architecture", "layers", "size"})
-        encoder = Encoder(self.network(device), **options).to(device).to(memory_format=torch.channels_last)
+        encoder = Encoder(self.network(device), **options).to(device)
+        if all(weight.ndim < 5 for weight in encoder.parameters()):
+            encoder.to(memory_format=torch.channels_last)
         try:
             if self.size:
                 encoder.network(torch.zeros(1, 3, 8, 8, device=device))

@@ -1,7 +1,6 @@
 """Copies of a run's figures for TensorBoard and Weights & Biases."""
 
-import hashlib
-import os
+import secrets
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
@@ -10,6 +9,7 @@ from pathlib import Path
 from priming.core.errors import UserError
 from priming.core.recipe import Recipe
 from priming.core.recipe_files import without_paths
+from priming.core.storage import write_text
 
 Log = Callable[[str, int, dict[str, float]], None]
 """Takes the stage, the update and its figures."""
@@ -47,9 +47,14 @@ def _wandb(recipe: Recipe, folder: Path) -> Iterator[Log]:
     def log(stage: str, step: int, figures: dict[str, float]) -> None:
         run.log({f"{stage}/{name}": value for name, value in {"step": step, **figures}.items()})
 
-    key = hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:16]
-    config = without_paths(recipe.to_table())
-    with wandb.init(dir=folder, id=key, name=folder.resolve().name, resume="allow", config=config) as run:
+    if not (key := folder / "wandb" / "id").exists():
+        write_text(key, secrets.token_hex(8))
+    config, name = without_paths(recipe.to_table()), folder.resolve().name
+    try:
+        run = wandb.init(dir=folder, id=key.read_text(), name=name, resume="allow", config=config)
+    except wandb.Error as error:
+        raise UserError(f"W&B cannot start: {error}") from None
+    with run:
         for stage in ("pretrain", "posttrain"):  # Each counts its updates from 1.
             run.define_metric(f"{stage}/*", step_metric=f"{stage}/step")
         yield log
