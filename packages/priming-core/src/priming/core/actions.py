@@ -17,7 +17,7 @@ from priming.core.snapshot import is_foreign
 from priming.core.storage import atomic, checksum
 from priming.core.task import Task
 from priming.core.train import loop
-from priming.core.train.run_folder import RunFolder, is_run_recipe
+from priming.core.train.run_folder import RunFolder, is_run_recipe, run_around
 from priming.core.train.signals import Interrupted
 
 AnyTask = TypeVar("AnyTask", bound=Task)
@@ -162,8 +162,7 @@ def recipe_of(source: Path, config: dict[str, Any], data: Path | None) -> dict[s
     # A model may be anyone's, so it does not choose what is read here, or where figures are sent.
     table = without_paths(config["recipe"]) | {"trackers": []}
     path = source.expanduser().resolve()
-    folder = path.parent if path.is_file() else path
-    file = (folder.parent if folder.name in ("model", "checkpoints") else folder) / "recipe.toml"
+    file = run_around(path) / "recipe.toml"
     if is_run_recipe(file) and not is_foreign(path):
         table = read_recipe(file, file.parent)
     table = assign(table | {"model": config["architecture"]}, "data.packaged", config["data"]["packaged"])

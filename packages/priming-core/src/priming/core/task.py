@@ -79,6 +79,9 @@ class Model(nn.Module):
     def device(self) -> torch.device:
         return next(self.generator.parameters()).device
 
+    def autocast(self) -> torch.autocast:
+        return autocast(self.device, wants_bf16(self.config["recipe"]["precision"], self.device))
+
     def embed(self, condition: Condition) -> Condition:
         """What the generator takes, from a condition as the data set gives it. Text would be encoded here."""
         return condition
@@ -94,7 +97,7 @@ class Model(nn.Module):
     @torch.no_grad()
     def generate(self, condition: Condition, draws: Draws) -> Tensor:
         """One image in [0, 1], or other sample, for each row of a condition on the model's device."""
-        with autocast(self.device, wants_bf16(self.config["recipe"]["precision"], self.device)):
+        with self.autocast():
             output = self.generator(self.noise(draws, "sample"), self.embed(condition))
             return self.codec.finish(output)
 

@@ -8,11 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from priming.core.data.folders import HELD_OUT, choose_split, entries, image_names, portable
+from priming.core.data.folders import choose_split, entries, image_names, portable
 from priming.core.data.image_cache import CachedImages, cache_images
 from priming.core.errors import UserError
-
-__all__ = ["HELD_OUT", "LAYOUTS", "UNLABELLED", "Listing", "entries", "image_names", "list_folder"]
 
 LAYOUTS = (
     "Accepted layouts: a folder of images; a folder of class folders of images; either of these inside "

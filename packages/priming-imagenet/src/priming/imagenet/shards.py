@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from priming.core.console import warn
-from priming.core.data.folders import choose_shards
+from priming.core.data.folders import choose_shards, entries
 from priming.core.data.image_cache import cache_source, file_key
 from priming.core.data.images import Stored
 from priming.core.errors import UserError
 from priming.imagenet import names
-from priming.imagenet.folders import UNLABELLED, Listing, entries
+from priming.imagenet.folders import UNLABELLED, Listing
 
 SUFFIXES = (".parquet", ".arrow")
 IMAGE_COLUMNS = ("image", "img", "jpg", "jpeg", "png", "webp")

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from priming.core.corruption import FixedNoise, default_level
 from priming.core.data.dataset import Batch
+from priming.core.data.folders import image_names
 from priming.core.data.images import FORMATS
 from priming.core.errors import UserError
 from priming.core.evaluation.judges import Judge, Metric
@@ -24,7 +25,7 @@ from priming.core.recipe import DataSettings, PretrainSettings, Recipe
 from priming.core.task import Need, Task
 from priming.imagenet import names, protocol
 from priming.imagenet.data import LabelledImages, blank_images, list_images, open_fashion, open_images
-from priming.imagenet.folders import UNLABELLED, image_names
+from priming.imagenet.folders import UNLABELLED
 from priming.imagenet.generator import Architecture
 from priming.imagenet.model import ImageModel
 from priming.imagenet.rae import Teacher

@@ -12,7 +12,6 @@ from torch import Tensor
 from priming.core.console import warn
 from priming.core.data.dataset import Condition
 from priming.core.errors import UserError
-from priming.core.precision import autocast, wants_bf16
 from priming.core.randomness import Draws
 from priming.core.recipe_files import validate
 from priming.core.snapshot import Snapshot
@@ -114,7 +113,7 @@ class TextModel(Model):
     def encode(self, prompts: Sequence[str]) -> Text:
         """The generator's condition for each prompt."""
         places = {prompt: place for place, prompt in enumerate(dict.fromkeys(prompts))}
-        with self._autocast():
+        with self.autocast():
             text, mask = self.embed(tuple(x.to(self.device) for x in self.text.tokenise(list(places))))
         rows = [places[prompt] for prompt in prompts]
         return text[rows], mask[rows]
@@ -135,13 +134,10 @@ class TextModel(Model):
         def noise(step: int) -> Tensor:
             return self.noise(draws, f"sample {step}")
 
-        with self._autocast():
+        with self.autocast():
             text = self.embed(condition)
             if sampler.guidance is None:
                 output = few_steps(self.generator, text, sampler.levels or LEVELS[1], noise)
             else:
                 output = flow(self.generator, text, noise(0), sampler.steps, sampler.guidance)
         return self.codec.finish(output)
-
-    def _autocast(self) -> torch.autocast:
-        return autocast(self.device, wants_bf16(self.config["recipe"]["precision"], self.device))

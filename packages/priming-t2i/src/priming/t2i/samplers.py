@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from priming.core.flow import euler_step
+
 Text = tuple[Tensor, Tensor]
 Network = Callable[[Tensor, Text], Tensor]
 LEVELS = {1: (1.0,), 2: (1.0, 0.5), 3: (1.0, 0.75, 0.5), 4: (1.0, 0.75, 0.5, 0.25)}
@@ -28,5 +30,5 @@ def flow(network: Network, text: Text, x: Tensor, steps: int, guidance: float) -
         image = network(x, text).float()
         if guidance != 1:
             image = network(x, no_text).float().lerp(image, guidance)
-        x = x + (image - x) / (steps * max(1 - step / steps, 0.05))
+        x = euler_step(x, image, step, steps)
     return x.clamp(-1, 1)

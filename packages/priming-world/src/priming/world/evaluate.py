@@ -8,9 +8,9 @@ from priming.core import distributed
 from priming.core.actions import task_of
 from priming.core.console import printable
 from priming.core.errors import UserError
-from priming.core.evaluation.scorer import FEW
+from priming.core.evaluation.scorer import FEW, check_held_out
 from priming.core.snapshot import is_foreign
-from priming.core.train.run_folder import RunFolder
+from priming.core.train.run_folder import RunFolder, run_around
 from priming.world import scoring
 from priming.world.data import Windows
 from priming.world.judges import FVD_FRAMES, Judges
@@ -76,11 +76,7 @@ def run(request: Request, processes: int | None) -> int:
         request.model, request.weights, request.guidance, request.data, request.assignments
     )
     settings = task.recipe.evaluate
-    if "fd" in settings.metrics and settings.encoder.label in model.config["training_encoders"]:
-        raise UserError(
-            f"This model was trained in {settings.encoder.label}, so a score there would flatter it. "
-            "Choose another with --set evaluate.encoder.name=NAME."
-        )
+    check_held_out(settings, model)
     task.check_drives(model)
     first = stage_one(request, task, model) if {"stage1", "flow"} & {*settings.baselines} else None
     judges, windows = Judges(task, request.i3d), task.held_out_for(model, settings.episodes)
@@ -112,8 +108,7 @@ def stage_one(request: Request, task: WorldTask, model: WorldModel) -> WorldMode
     if request.stage1 is None and model.config["stage"] == "pretrain":
         return model
     path = request.model.expanduser().resolve()
-    folder = path.parent if path.is_file() else path
-    run = RunFolder(folder.parent if folder.name in ("model", "checkpoints") else folder)
+    run = RunFolder(run_around(path))
     own = [file for (stage, _), file in run.checkpoints().items() if stage == 0 and not is_foreign(path)]
     init = task.recipe.init if task.recipe.init and task.recipe.init.exists() else None
     if not (source := request.stage1 or next(reversed(own), init)):

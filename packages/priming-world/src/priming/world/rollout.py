@@ -6,13 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from priming.core.flow import euler_step
 from priming.core.randomness import Draws
 from priming.world.data import Windows
 from priming.world.model import WorldModel
 
 Predictor = Callable[[Tensor, tuple[Tensor, Tensor]], Tensor]
 """The next latent, from noise and `(history, actions)`."""
-FLOW_FLOOR = 0.05
 
 
 def roll(predict: Predictor, history: Tensor, actions: Tensor, noises: Iterable[Tensor]) -> Iterator[Tensor]:
@@ -32,7 +32,7 @@ def flow(denoise: Predictor, steps: int) -> Predictor:
 
     def predict(x: Tensor, condition: tuple[Tensor, Tensor]) -> Tensor:
         for step in range(steps):
-            x = x - (x - denoise(x, condition)) / (steps * max(1 - step / steps, FLOW_FLOOR))
+            x = euler_step(x, denoise(x, condition), step, steps)
         return x
 
     return predict

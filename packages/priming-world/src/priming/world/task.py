@@ -13,6 +13,7 @@ from torch import Tensor
 
 from priming.core.errors import UserError
 from priming.core.evaluation.judges import Metric
+from priming.core.local_folders import LOCAL
 from priming.core.pictures import save_grid
 from priming.core.task import Need, Task
 from priming.core.train.flops import flop_counter
@@ -27,7 +28,7 @@ from priming.world.judges import I3D
 from priming.world.model import WorldModel
 from priming.world.recipe import WorldRecipe
 from priming.world.rollout import Rollouts
-from priming.world.vae import LOCAL, META
+from priming.world.vae import META
 
 PREVIEW_EPISODES = 4
 SURVEYED = 32

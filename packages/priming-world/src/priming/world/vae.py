@@ -80,10 +80,10 @@ class VaeSettings(Settings):
         """The frozen diffusers model in fp32. Only a class of diffusers' own is ever built."""
         import diffusers  # It takes seconds to import.
 
-        real = self.pretrained and device != META
-        known = None if real else KNOWN.get((self.name, self.subfolder))
+        trained = self.pretrained and device != META
+        known = None if trained else KNOWN.get((self.name, self.subfolder))
         description = None if known else self.file("config.json")
-        folder = self.file(WEIGHTS).parent if real else None
+        folder = self.file(WEIGHTS).parent if trained else None
         try:
             config: Any = json.loads(description.read_bytes()) if description else known and known[0]
             kind = getattr(diffusers, config["_class_name"])

@@ -19,6 +19,7 @@ from priming.core.metrics.coverage import precision_recall
 from priming.core.metrics.inception_score import inception_score
 from priming.core.metrics.moments import frechet_distance, matrix_root
 from priming.core.precision import full_precision
+from priming.core.recipe import EvaluateSettings
 from priming.core.task import Model, Task
 
 FEW = "Few samples bias the Fréchet distance upward. Compare scores only at equal counts."
@@ -41,7 +42,7 @@ class Scorer:
         if not self.judges:
             raise UserError(" ".join(self.notes))
         if model:
-            self._check_held_out(model)
+            check_held_out(self.settings, model)
         self.stored = {judge.name: found for judge in self.judges if (found := self._stored(judge))}
         self.real = task.open_dataset(held_out=True) if len(self.stored) < len(self.judges) else None
         task.fetch([judge.encoder for judge in self.judges])
@@ -59,7 +60,7 @@ class Scorer:
 
     def check(self, model: Model) -> None:
         """Refuse now what `score_model` would refuse later."""
-        self._check_held_out(model)
+        check_held_out(self.settings, model)
         references.check_count(min(self.settings.num, len(self.real or range(self.settings.num))))
         self.task.samples_like(model, self.real, self.settings.num, 0, range(0))
 
@@ -103,14 +104,6 @@ class Scorer:
         if self.settings.reference == "published":
             raise UserError(f"There are no published statistics in {judge.encoder.label}. Try --metric fid.")
         return None
-
-    def _check_held_out(self, model: Model) -> None:
-        label = self.settings.encoder.label
-        if "fd" in self.settings.metrics and label in model.config["training_encoders"]:
-            raise UserError(
-                f"This model was trained in {label}, so a score there would flatter it. "
-                "Choose another with --set evaluate.encoder.name=NAME."
-            )
 
     def _compare(self, generated: dict[View, Summary]) -> dict[str, Scores]:
         """The scores of each judge."""
@@ -164,6 +157,14 @@ class Scorer:
         }
         split = "published" if origin.pop("published", False) else split
         return {"encoder": encoder, "reference": origin | {"split": split}}
+
+
+def check_held_out(settings: EvaluateSettings, model: Model) -> None:
+    if "fd" in settings.metrics and settings.encoder.label in model.config["training_encoders"]:
+        raise UserError(
+            f"This model was trained in {settings.encoder.label}, so a score there would flatter it. "
+            "Choose another with --set evaluate.encoder.name=NAME."
+        )
 
 
 @torch.no_grad()

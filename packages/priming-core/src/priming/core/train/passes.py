@@ -35,7 +35,7 @@ class Passes(Stage):
         objective: Any = self.settings.objective
         objective = objective.build(PairObjective) if isinstance(objective, Plugin) else objective  # type: ignore[type-abstract]
         built = Frechet(objective.decay) if isinstance(objective, FrechetSettings) else objective
-        self.pooled = isinstance(built, Frechet)
+        self.is_frechet = isinstance(built, Frechet)
         encoders = task.encoders(self.device, self.bf16)
         self.matching = DistributionMatching(encoders, built, self.settings.scale)
 
@@ -50,7 +50,7 @@ class Passes(Stage):
     def together(self) -> int:
         """The active samples that are matched together, and need one graph or else a replay."""
         # The largest share decides for the Fréchet loss, whose collective must come at one point for all.
-        groups = -(-self.batch // distributed.world_size()) if self.pooled else 1
+        groups = -(-self.batch // distributed.world_size()) if self.is_frechet else 1
         return groups * self.active
 
     def compile(self) -> None:

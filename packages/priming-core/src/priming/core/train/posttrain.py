@@ -51,15 +51,15 @@ class Posttrain(Passes):
         super().__init__(task, model)
         self.real = RealFeatures(self.dataset, self._encode_real)
         # Without references, this update's pair-RMS scales would need a replay. The last one's do as well.
-        self.lags = self.settings.scale == "pair-rms" and not (self.settings.reference or self.pooled)
+        self.lags = self.settings.scale == "pair-rms" and not (self.settings.reference or self.is_frechet)
         self.last_sums: Tensor | None = None
         """The `pair_sums` of each set that was matched, over all processes: `[sets, branches, 2]`."""
 
     def held_bytes(self) -> int:
         # Pair-RMS holds the references and reals of all groups; the Fréchet loss, all their active samples.
         s = self.settings
-        groups = len(self.rows) if self.pooled or (s.scale == "pair-rms" and not self.lags) else 1
-        samples = 2 * self.active + (0 if self.pooled else s.most(s.reference) + s.real)
+        groups = len(self.rows) if self.is_frechet or (s.scale == "pair-rms" and not self.lags) else 1
+        samples = 2 * self.active + (0 if self.is_frechet else s.most(s.reference) + s.real)
         kept = len(self.dataset) if self.caches else (len(self.rows) - groups) * s.real * self.holds
         return super().held_bytes() + (groups * samples + kept) * self.real.sample_bytes
 
@@ -71,7 +71,7 @@ class Posttrain(Passes):
             warn(f"posttrain.hold saves nothing here: the real features {reason}.")
         if state is not None:
             self.restore(state)
-        elif self.pooled:
+        elif self.is_frechet:
             self._warm_up()
         elif self.lags:
             self._measure_scales()
@@ -80,7 +80,7 @@ class Posttrain(Passes):
 
     def rehearse(self, charge: Charge) -> None:
         one = partial(self.real.of, np.zeros(1, int))
-        if self.pooled:
+        if self.is_frechet:
             charge(self._warm_up_updates(), partial(self._measure_moments, 0, self._publish_moments()))
             return
         if self.caches:
@@ -113,7 +113,7 @@ class Posttrain(Passes):
         s = self.settings
         indices = self.dataset.draw_groups(self.draws(step // s.hold).key, self.batch, s.real)[self.rows]
         known = self.real.cache is not None or (self.holds and step % s.hold)
-        if (known or (self.pooled and not self.model.codec.stochastic)) and not s.multistep:
+        if (known or (self.is_frechet and not self.model.codec.stochastic)) and not s.multistep:
             return Groups(indices, self.dataset.conditions(indices[:, 0]), None)
         data, condition = self.pinned(self.dataset.load(indices.ravel()))
         return Groups(indices, take(condition, slice(None, None, s.real)), data.unflatten(0, indices.shape))
@@ -122,7 +122,7 @@ class Posttrain(Passes):
         s, draws = self.settings, self.draws(step)
         groups = self._prepared(fetched, draws)
         sums: dict[str, Tensor] = {}
-        if self.pooled:
+        if self.is_frechet:
             # Every process computes the loss of the whole batch, and its own samples' part of the gradient.
             noise = self.model.noise(draws, "active", s.active)
             loss, stats = self._descend(noise, groups.condition, self.matching.compare_moments, 1, last=True)
@@ -239,7 +239,7 @@ class Posttrain(Passes):
 
     @property
     def _reusable(self) -> bool:
-        return not (self.pooled or self.model.codec.stochastic)
+        return not (self.is_frechet or self.model.codec.stochastic)
 
     @property
     def _holding_fits(self) -> bool:

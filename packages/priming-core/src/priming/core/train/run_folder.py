@@ -26,6 +26,12 @@ def is_run_recipe(file: Path) -> bool:
     return file.is_file() and file.read_bytes().startswith(HEADER.rstrip().encode())
 
 
+def run_around(path: Path) -> Path:
+    """Where the run folder of a model folder or a checkpoint would be."""
+    folder = path.parent if path.is_file() else path
+    return folder.parent if folder.name in ("model", "checkpoints") else folder
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path

@@ -82,7 +82,7 @@ class Stage(ABC):
         """Stand in for `set_up` on the meta device, and cut `rows` to the fewest that show the cost."""
 
     def typical(self, phase: range) -> dict[int, float]:
-        """Updates that, run in order, show what a phase's cost; and the share of it that each stands for."""
+        """Updates that, run in order, show a phase's cost, and the share of it that each stands for."""
         return {phase.start: 1}
 
     def state(self) -> dict[str, Any]:

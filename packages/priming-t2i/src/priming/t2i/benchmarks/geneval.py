@@ -12,11 +12,12 @@ from pydantic import ValidationError
 from priming.core.console import progress
 from priming.core.downloads import Download
 from priming.core.errors import UserError
+from priming.core.settings import CLIP
 from priming.core.storage import write_text
 from priming.t2i.benchmarks.geneval_judges import ColourNamer, Detector
 from priming.t2i.benchmarks.geneval_rules import Detection, Prompt, fault, summarise
 from priming.t2i.benchmarks.running import EACH, Drawing, read_image, save_image
-from priming.t2i.cli import CLIP, DETECTOR
+from priming.t2i.cli import DETECTOR
 from priming.t2i.data.pairs import digest
 from priming.t2i.tables import read_json_lines
 
