@@ -68,7 +68,7 @@ def test_commands(page, priming):
     for name in ("pairs", "emoji", "data"):
         write_files(Path(name), pairs(range(0, 250, 25)))
     write_pairs(Path("episodes"), [8, 8])
-    if "runs/mine" in page.read_text(encoding="utf-8"):
+    if page.name in ("evaluation.md", "sharing.md"):  # They start from the README's run.
         means = "--set=posttrain.encoders.1.readouts=['mean']"
         priming("imagenet", "train", "--recipe=tiny", *SHORT, means, "--data=photos", "--out=runs/mine")
     app = typer.main.get_command(build_app())
