@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -12,6 +13,12 @@ from torch import Tensor
 def seeds(*key: int | str) -> np.random.SeedSequence:
     """An independent source of randomness for each key."""
     return np.random.SeedSequence([zlib.crc32(k.encode()) if isinstance(k, str) else k for k in key])
+
+
+@lru_cache(maxsize=8)
+def _row_seeds(key: tuple[int | str, ...], count: int) -> np.ndarray:
+    """They can only be made from the first on, so sampling in batches would otherwise take quadratic time."""
+    return seeds(*key).generate_state(count, np.uint64)
 
 
 @dataclass(frozen=True)
@@ -39,7 +46,8 @@ class Draws:
     def _fill(self, purpose: str, shape: tuple[int, ...], fill: Callable[..., Tensor]) -> Tensor:
         values = torch.empty((len(self.rows), *shape), device=self.device)
         generator = torch.Generator(self.device if self.device.type == "cuda" else "cpu")
-        row_seeds = seeds(*self.key, purpose).generate_state(self.rows.stop, np.uint64)[self.rows.start :]
+        known = _row_seeds((*self.key, purpose), 2 ** self.rows.stop.bit_length())
+        row_seeds = known[self.rows.start : self.rows.stop]
         for row, seed in zip(values, row_seeds.tolist(), strict=True):
             fill(row, generator=generator.manual_seed(seed))
         return values
