@@ -1,5 +1,6 @@
 """Reading episodes: formats, splits, conventions and damage."""
 
+import ast
 import json
 import shutil
 import sys
@@ -283,3 +284,18 @@ def test_fields_joined_by_name_are_not_bridges_vector():
     conventions.convert("bridge", "RLDS bridge", actions, "here")
     with pytest.raises(UserError, match="not in the convention bridge"):
         conventions.convert("bridge", f"RLDS bridge{JOINED}open_gripper, world_vector", actions, "here")
+
+
+def test_no_two_threads_parse_an_arrays_header_at_once(tmp_path, monkeypatch):
+    """In Python 3.11 one of them may fail, and its episode would pass for damaged."""
+    data, parse, inside, crowds = write_pairs(tmp_path / "data", [6] * 8), ast.literal_eval, [], []
+
+    def slowly(text):
+        inside.append(text)
+        time.sleep(0.01)
+        crowds.append(len(inside))
+        inside.pop()
+        return parse(text)
+
+    monkeypatch.setattr(ast, "literal_eval", slowly)
+    assert len(make_task("data.workers=4", data=data).dataset.clips) == 7 and max(crowds) == 1

@@ -25,7 +25,7 @@ from priming.core.data.prefetch import prefetch
 from priming.core.errors import UserError
 from priming.core.storage import atomic
 from priming.world.codec import FrameCodec
-from priming.world.episodes.source import Damaged, Episode
+from priming.world.episodes.source import NPY_LOCK, Damaged, Episode
 
 VERSION = 1
 BATCH = 16
@@ -85,7 +85,7 @@ class FrameCache:
     def _cached(self, episode: Episode) -> Clip | None:
         file = self._file(episode)
         try:
-            with np.load(file.with_suffix(".npz")) as stored:
+            with NPY_LOCK, np.load(file.with_suffix(".npz")) as stored:
                 (stamp, checksum, fault), actions = json.loads(str(stored["about"])), stored["actions"]
             whole = stamp == episode.stamp and file.stat().st_size == (len(actions) + 1) * self.row_bytes
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):

@@ -9,6 +9,7 @@ from numpy.lib import format as npy
 
 from priming.world.episodes.source import (
     MAX_ACTIONS,
+    NPY_LOCK,
     NPZ,
     VALIDATION,
     Damaged,
@@ -62,7 +63,7 @@ def _read(video: Path, array: Path) -> Recording:
             raise Damaged(f"{array.name} has no array called {' or '.join(KEYS)}")
         what = f"the array in {array.name}"
         check_size(what, members[keys[0]].file_size, MAX_ACTIONS)
-        with archive.open(members[keys[0]]) as file:
+        with NPY_LOCK, archive.open(members[keys[0]]) as file:
             # NumPy allocates what the header claims, before it reads any of it.
             header = npy.read_array_header_1_0 if npy.read_magic(file)[0] == 1 else npy.read_array_header_2_0
             shape, _, dtype = header(file)

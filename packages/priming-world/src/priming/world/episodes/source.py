@@ -1,5 +1,6 @@
 """What a reader gives: episodes that are listed quickly and read on demand."""
 
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
@@ -15,6 +16,8 @@ JOINED = ", joined from "
 """In the origin of actions that are several fields, in the order of their names."""
 VALIDATION = ("val", "validation", "valid", "eval", "test")
 """The first of these splits that the data has is held out. None of them ever trains."""
+NPY_LOCK = threading.Lock()
+"""Held to read an array. NumPy parses its header with `ast`, which Python 3.11 does not make thread-safe."""
 MAX_FRAME = 8192 * 8192
 """Pixels in one frame."""
 MAX_ACTIONS = 2**28
